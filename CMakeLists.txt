@@ -1,0 +1,24 @@
+cmake_minimum_required(VERSION 3.22)
+project(oakum LANGUAGES C CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+option(OAKUM_PYTHON "Build the Python extension" ON)
+option(OAKUM_TESTS "Build the native tests" OFF)
+set(OAKUM_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefined or thread")
+
+if(OAKUM_SANITIZE)
+  add_compile_options(-fsanitize=${OAKUM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${OAKUM_SANITIZE})
+endif()
+set(OAKUM_WARNINGS -Wall -Wextra -Wshadow)
+
+find_package(Threads REQUIRED)
+
+add_subdirectory(native/simulator)
+add_subdirectory(native)

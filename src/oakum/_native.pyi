@@ -1,0 +1,136 @@
+"""The C++ core. It speaks of devices by index: a GPU's, or ``CPU``.
+
+It raises the classes of ``oakum.core.errors``, and ``ValueError`` for bad input.
+"""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any, final
+
+from oakum.devices.device import Device
+
+CPU: int
+
+# Text
+
+def parse_device(text: str) -> int: ...
+def parse_size(name: str, text: str, total: int | None) -> int: ...
+def format_size(size: int) -> str: ...
+
+# The driver
+
+def describe_driver() -> str:
+    """JSON about the driver and its GPUs. Unless the driver has started here, a child process asks it.
+
+    ``{"present": bool, "error": str | null, "version": 13000, "path": str, "gpus": [{"name": str,
+    "uuid": "GPU-...", "total": int, "compute_capability": [9, 0], "virtual_memory": bool,
+    "exportable_memory": bool}], "context_fence": bool}``. No GPU being visible is not an error.
+    """
+
+def driver_started() -> bool:
+    """Whether anything in this process has started the driver, and it may be called. Starts nothing."""
+
+def active_gpus() -> list[int]:
+    """The GPUs whose primary context is active here, whoever made it. Starts nothing."""
+
+def context_fault(index: int) -> str | None:
+    """What killed the GPU's context, or None if it is healthy or absent. Waits for nothing."""
+
+def synchronize(index: int) -> None:
+    """Waits for all work on the GPU, if it has a context. Raises ``InUse`` during a known capture."""
+
+def reset(index: int, force: bool) -> None:
+    """Drops handles and cache and destroys the context. Raises ``InUse`` or ``ContextLost``."""
+
+# The thread's device
+
+def bind_thread(index: int) -> object:
+    """Makes ``index`` this thread's device for C callers and, for a GPU, for CUDA. Returns an undo token."""
+
+def restore_thread(token: object) -> None:
+    """Undoes ``bind_thread``. Makes no context."""
+
+def set_default_device(index: int | None) -> None:
+    """The process default, for ``allocate`` and C callers. None forgets it."""
+
+def connect_devices(
+    choice: ContextVar[Any], resolve: Callable[[Any], int], device_at: Callable[[int], Device]
+) -> None:
+    """Tells ``allocate`` about the layer above.
+
+    ``choice`` holds this thread's or task's ``Device``, or None. ``resolve(spec)`` gives the index of a
+    usable device, where None means the current one, and raises ``NoDevice``. ``device_at`` is its inverse.
+    ``allocate`` calls ``resolve`` only on a slow path: it remembers the answer for each ``Device`` object,
+    and uses ``set_default_device`` when nothing is chosen.
+    """
+
+# Memory
+
+@final
+class Buffer:
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    @property
+    def device(self) -> Device: ...
+    @property
+    def pinned(self) -> bool: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
+    def free(self) -> None: ...
+    def record_stream(self, stream: object) -> None: ...
+    def write(self, data: object, offset: int = 0) -> None: ...
+    def read(self, size: int | None = None, offset: int = 0) -> bytes: ...
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+def allocate(
+    size: int | str, device: object = None, *, stream: object = None, pinned: bool = False
+) -> Buffer: ...
+def allocate_at(size: int, index: int, stream: int) -> Buffer:
+    """``allocate`` with nothing to resolve, for a framework's allocator hook."""
+
+def begin_capture(index: int, stream: int, begin: Callable[[], None]) -> None:
+    """Runs ``begin``, which starts a graph capture on ``stream``, so that the pool knows from the start."""
+
+def configure(index: int | None, settings: dict[str, str | None]) -> None: ...
+def pool_memory(index: int) -> tuple[int, int, int]:
+    """``(used, cached, peak)``. Starts nothing. Pinned memory counts under ``CPU``."""
+
+def pool_limit(index: int, total: int) -> int | None:
+    """The ``limit`` in bytes, on a device of ``total`` bytes. Starts nothing."""
+
+def device_memory(index: int) -> tuple[int, int]:
+    """``(free, total)``. Makes a context if the GPU has none."""
+
+def empty_cache(index: int) -> int:
+    """Frees the pool's idle memory and idle handles, and returns the bytes. An unused device gives 0."""
+
+def check_pool(index: int) -> None:
+    """Raises if one of the pool's invariants is broken."""
+
+# Handles
+
+@final
+class Loan:
+    @property
+    def value(self) -> Any: ...
+    def give_back(self) -> None: ...
+
+@final
+class HandlePool:
+    def __init__(self, create: Callable[[int], Any], destroy: Callable[[Any], None]) -> None: ...
+    def borrow(self, index: int) -> Loan: ...
+    def close(self) -> None: ...
+
+def library_loaded(library: str) -> bool: ...
+def borrow_handle(library: str, index: int, stream: object) -> Loan: ...

@@ -41,6 +41,8 @@ typedef struct oakum_handle {
   uint64_t serial;
 } oakum_handle;
 
+typedef struct oakum_stream oakum_stream;
+
 typedef struct oakum_memory {
   size_t used, cached, peak; /* Of the pool, after rounding. */
   size_t limit;              /* SIZE_MAX when there is none. */
@@ -58,6 +60,12 @@ oakum_status oakum_configure(int device, const char* name, const char* value);
 /* Allocates on this thread's device, aligned to 512 bytes, for work on `stream` (a cudaStream_t or
  * CUstream; null is the legacy default stream). */
 oakum_status oakum_allocate(oakum_block* block, size_t size, void* stream);
+/* oakum_allocate asks the driver who `stream` is at every call, since CUDA reuses the handles of destroyed
+ * streams. Opening a stream asks once. Close it before it is destroyed; its blocks may be freed later. */
+oakum_status oakum_open_stream(oakum_stream** opened, void* stream);
+/* Allocates on the device that was this thread's when the stream was opened. */
+oakum_status oakum_allocate_on(oakum_block* block, size_t size, oakum_stream* opened);
+void oakum_close_stream(oakum_stream* opened);
 /* Allocates page-locked host memory for copies to and from this thread's GPU. */
 oakum_status oakum_allocate_pinned(oakum_block* block, size_t size);
 /* Declares that the block is also used on `stream`, so that its reuse waits for that work too. */

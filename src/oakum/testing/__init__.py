@@ -1,0 +1,1 @@
+"""Tools for testing recovery code, with a GPU or without one."""

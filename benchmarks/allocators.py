@@ -64,7 +64,8 @@ def _rmm_flags() -> list[str]:
 
 
 def _pytorch_settings(expandable: bool) -> dict[str, str]:
-    return dict.fromkeys(["PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"], f"expandable_segments:{expandable}")
+    names = "PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"
+    return dict.fromkeys(names, f"expandable_segments:{expandable}")
 
 
 @dataclass(frozen=True)
@@ -78,12 +79,12 @@ class Allocator:
 
 ALLOCATORS = {
     "oakum": Allocator("Oakum", "oakum.cpp", _oakum_flags, "OPENED_STREAM=0"),
-    "oakum-opened": Allocator("Oakum, opened stream", "oakum.cpp", _oakum_flags, "OPENED_STREAM=1"),
+    "oakum-opened": Allocator("Oakum opened", "oakum.cpp", _oakum_flags, "OPENED_STREAM=1"),
     "pytorch": Allocator("PyTorch", "pytorch.cpp", _pytorch_flags, "EXPANDABLE=0", _pytorch_settings(False)),
     "pytorch-expandable": Allocator(
         "PyTorch expandable", "pytorch.cpp", _pytorch_flags, "EXPANDABLE=1", _pytorch_settings(True)
     ),
-    "cupy": Allocator("CuPy (from Python)"),
+    "cupy": Allocator("CuPy"),
     "malloc-async": Allocator("cudaMallocAsync", "malloc_async.cpp", _runtime_flags),
     "rmm-pool": Allocator("RMM pool", "rmm.cpp", _rmm_flags, "ARENA=0"),
     "rmm-arena": Allocator("RMM arena", "rmm.cpp", _rmm_flags, "ARENA=1"),
@@ -95,6 +96,7 @@ def build(name: str, folder: Path) -> None:
     """Compiles the adapter to ``folder/NAME.so``."""
     allocator = ALLOCATORS[name]
     command = [os.environ.get("CXX", "c++"), "-std=c++20", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-pthread"]
+    command += ["-Wl,--no-undefined"]  # A missing symbol should fail here, not in the middle of a run.
     command += [f"-D{allocator.define}"] if allocator.define else []
     command += [f"{NATIVE}/{allocator.source}", "-o", f"{folder}/{name}.so", *allocator.flags()]
     result = subprocess.run(command, capture_output=True, text=True)

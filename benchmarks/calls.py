@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from benchmarks.records import Job, Row
 
 CASE = "4 KiB"
-CALLS = 20_000
+CALLS = 40_000
 REPEATS = 9
 
 _RMM = (
@@ -14,7 +14,7 @@ _RMM = (
     "allocate, free = resource.allocate, resource.deallocate"
 )
 # The setup binds local names, so that no attribute lookup is timed.
-_CODE = {
+CODE = {
     "oakum": ("import oakum; oakum.set_default(oakum.gpu(0)); allocate = oakum.allocate", "allocate(4096)"),
     "cupy": ("import cupy; allocate = cupy.get_default_memory_pool().malloc", "allocate(4096)"),
     "pytorch": (
@@ -29,7 +29,7 @@ _CODE = {
 
 
 def allocate_and_drop(job: Job) -> Iterator[Row]:
-    setup, statement = _CODE[job.allocators[0]]
+    setup, statement = CODE[job.allocators[0]]
     # The statement also ends the setup, so that a pool's first allocation is not timed.
     seconds = timeit.repeat(statement, f"{setup}; {statement}", number=CALLS, repeat=REPEATS + 1)
     yield Row(job.allocators[0], CASE, [1e9 * each / CALLS for each in seconds[1:]])

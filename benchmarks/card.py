@@ -27,7 +27,7 @@ def _device() -> c_int:
     return device
 
 
-def describe() -> dict[str, object]:
+def describe() -> dict[str, str]:
     """Makes no context."""
     device, name, total, version = _device(), ctypes.create_string_buffer(256), c_size_t(), c_int()
     _call("cuDeviceGetName", name, len(name), device)

@@ -38,7 +38,7 @@ def _nanoseconds(*passes: Pass) -> float:
 
 
 def _open(job: Job) -> NativePool:
-    pool = NativePool(Path(job.adapters, f"{job.allocators[0]}.so"))
+    pool = NativePool(job.adapters / f"{job.allocators[0]}.so")
     # Streams made later need a little memory of their own.
     pool.reserve(pool.card.free_bytes() // 2)
     return pool

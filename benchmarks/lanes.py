@@ -1,7 +1,7 @@
 """One interface to every allocator: a pool has lanes, and a lane runs steps on one stream.
 
-Steps are an array of ``(slot, size)`` rows. Each frees the slot's block if it has one, then allocates ``size``
-bytes there unless that is 0. Traces, filling, replacing at random and draining are all written so.
+Steps are an array of ``(slot, size)`` rows. Each frees the slot's block if it has one, then allocates
+``size`` bytes there unless that is 0. Traces, filling, replacing at random and draining are all written so.
 """
 
 import ctypes
@@ -111,5 +111,5 @@ class CupyLane:
         self._blocks[:] = [None] * len(self._blocks)
 
 
-def open_pool(name: str, folder: str) -> NativePool | CupyPool:
-    return CupyPool() if name == "cupy" else NativePool(Path(folder, f"{name}.so"))
+def open_pool(name: str, folder: Path) -> NativePool | CupyPool:
+    return CupyPool() if name == "cupy" else NativePool(folder / f"{name}.so")

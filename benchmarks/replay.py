@@ -2,28 +2,26 @@
 
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
-from benchmarks import traces
 from benchmarks.card import PAGE, Ballast
 from benchmarks.lanes import ExhaustedError, open_pool
-from benchmarks.records import Job, Row
+from benchmarks.records import OUT_OF_MEMORY, Job, Row
+from benchmarks.traces import Trace
 
 PRECISION = 0.001
 HEADROOM = 1.25
 REPEATS = 5
-REPEAT_SECONDS = 0.4  # A trace that has taken this long is not repeated again.
+REPEAT_SECONDS = 0.6  # A trace that has taken this long is not repeated again.
 FIRST, SECOND = ", first pass", ", second pass"
 
 
 class Replayer:
     def __init__(self, job: Job) -> None:
-        self.traces = [traces.load(Path(path)) for path in job.traces]
         self._pool = open_pool(job.allocators[0], job.adapters)
-        self._lane = self._pool.lane(max(trace.slots for trace in self.traces))
+        self._lane = self._pool.lane(max(trace.slots for trace in job.traces))
         self.ballast = Ballast(self._pool.card)
 
-    def run(self, trace: traces.Trace, passes: int) -> list[float]:
+    def run(self, trace: Trace, passes: int) -> list[float]:
         """The seconds of each pass that completed. The pool starts and ends with no memory."""
         seconds, free = [], self._pool.card.free_bytes()
         try:
@@ -58,21 +56,21 @@ def least_memory(peak: int, capacity: int, attempt: Callable[[int], int | None])
 
 def share(job: Job) -> Iterator[Row]:
     name, replayer = job.allocators[0], Replayer(job)
-    for trace in replayer.traces:
+    for trace in job.traces:
 
-        def attempt(size: int, trace: traces.Trace = trace) -> int | None:
+        def attempt(size: int, trace: Trace = trace) -> int | None:
             had = replayer.ballast.leave(size)
             return had if replayer.run(trace, passes=1) else None
 
         if least := least_memory(trace.peak, replayer.ballast.capacity, attempt):
             yield Row(name, trace.name, [100 * trace.peak / least])
         else:
-            yield Row(name, trace.name, note="out of memory")
+            yield Row(name, trace.name, note=OUT_OF_MEMORY)
 
 
 def replay(job: Job) -> Iterator[Row]:
     name, replayer = job.allocators[0], Replayer(job)
-    for trace in replayer.traces:
+    for trace in job.traces:
         size, start = int(trace.peak * HEADROOM), time.monotonic()
         if size > replayer.ballast.capacity:
             yield from (Row(name, trace.name + end, note="card too small") for end in (FIRST, SECOND))
@@ -85,4 +83,4 @@ def replay(job: Job) -> Iterator[Row]:
             if all(len(run) > index for run in runs):
                 yield Row(name, trace.name + end, [1e3 * run[index] for run in runs])
             else:
-                yield Row(name, trace.name + end, note="out of memory")
+                yield Row(name, trace.name + end, note=OUT_OF_MEMORY)

@@ -100,11 +100,10 @@ int bench_release() {
   return guarded([] { return Allocator::release(), true; });
 }
 
+// A lane and its stream last as long as the process.
 int bench_open(void** lane, void* stream, size_t slots) {
   return guarded([&] { return *lane = new Lane{Allocator(stream), std::vector<Allocator::Block>(slots)}; });
 }
-
-void bench_close(void* lane) { delete static_cast<Lane*>(lane); }
 
 // Starts once `threads` callers have arrived, and stops early after `budget` seconds.
 int bench_run(void* lane, const Step* steps, size_t count, double budget, unsigned threads, size_t* done,

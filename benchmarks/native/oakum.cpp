@@ -21,10 +21,6 @@ class Allocator {
     check(oakum_set_device(0));
     if (OPENED_STREAM) check(oakum_open_stream(&opened_, stream));
   }
-  Allocator(const Allocator&) = delete;
-  ~Allocator() {
-    if (opened_) oakum_close_stream(opened_);
-  }
 
   bool allocate(Block& block, size_t size) {
     const oakum_status status =

@@ -5,6 +5,11 @@
 
 #include <stdexcept>
 
+// Exported by the library, but in none of its headers.
+namespace c10::cuda::_internal {
+void setHasPrimaryContext(bool (*hook)(DeviceIndex));
+}
+
 namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;

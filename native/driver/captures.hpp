@@ -1,0 +1,75 @@
+// The graph captures in progress on a GPU, as far as Oakum has met them, and the lives of their graphs.
+//
+// The driver cannot list captures, and a stream's handle may be dead by the time we would ask again. So a
+// stream of our own, the witness, joins each capture without adding work, and tells when it has ended.
+#pragma once
+
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "driver/context.hpp"
+
+namespace oakum {
+
+// True once the graph, its copies and its executables are destroyed and their launches have finished.
+using GraphGone = std::shared_ptr<const std::atomic<bool>>;
+
+// Names a sequence of work: a stream, or one stream's part in one capture. Unlike handles, never reused.
+using StreamKey = std::uint64_t;
+inline constexpr StreamKey kLegacyKey = ~StreamKey{0};
+inline constexpr StreamKey kNoKey = kLegacyKey - 1;
+
+struct StreamIdentity {
+  StreamKey key = kLegacyKey;
+  cu::Stream handle = nullptr;  // Only to compare.
+  GraphGone graph;              // Set during a capture.
+};
+
+inline bool is_legacy(const void* stream) { return reinterpret_cast<std::uintptr_t>(stream) <= cu::kStreamLegacy; }
+inline bool is_per_thread(const void* stream) {
+  return reinterpret_cast<std::uintptr_t>(stream) == cu::kStreamPerThread;
+}
+
+// Every method needs a Context::Scope.
+class Captures {
+ public:
+  enum class Whose { kNobodys, kAnotherThreads, kThisThreads };
+
+  explicit Captures(Context& context) : context_(context) {}
+
+  // Checks that the stream belongs to this GPU, and takes note of its capture if it is in one.
+  StreamIdentity identify(cu::Stream stream);
+
+  // Between these calls this thread counts as capturing, so no fence can slip in as a capture begins.
+  void expect();
+  void stop_expecting();
+
+  // Whose capture is in progress. While `lock` is held, no expected one can begin.
+  Whose in_progress(std::unique_lock<std::mutex>& lock);
+  Whose in_progress();
+
+  // The graphs being captured by this thread or from `stream`. They may use a block that is freed now.
+  std::vector<GraphGone> graphs_near(cu::Stream stream);
+
+ private:
+  struct Capture {
+    cu::Api::Id id;
+    std::uint64_t generation;
+    cu::Stream witness;
+    GraphGone graph;
+    std::vector<StreamIdentity> streams;
+    std::vector<std::thread::id> threads;
+  };
+
+  Capture join_capture(cu::Stream stream, cu::Api::Id id, cu::Graph graph);
+  void forget_ended();
+
+  Context& context_;
+  std::mutex mutex_;
+  std::vector<Capture> captures_;
+  std::vector<std::thread::id> expected_;
+  StreamKey next_key_ = StreamKey{1} << 63;  // Clear of the driver's stream ids, which count from 1.
+};
+
+}  // namespace oakum

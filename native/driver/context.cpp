@@ -1,0 +1,131 @@
+#include "driver/context.hpp"
+
+#include "core/error.hpp"
+#include "core/text.hpp"
+
+namespace oakum {
+
+Context::Scope::Scope(Context& context) : visit_(context.index), context_(context) {
+  context.throw_if_lost();
+  ++context.scopes_;
+  try {
+    const cu::Context wanted = context.handle();
+    cu::Context current = nullptr;
+    context.check(context.api.CtxGetCurrent(&current), "cuCtxGetCurrent");
+    if (current != wanted) {
+      context.check(context.api.CtxPushCurrent(wanted), "cuCtxPushCurrent");
+      pushed_ = true;
+    }
+    // In the other modes, asking for memory would spoil any graph capture that is in progress.
+    context.check(context.api.ThreadExchangeStreamCaptureMode(&capture_mode_), "cuThreadExchangeStreamCaptureMode");
+  } catch (...) {
+    cu::Context popped = nullptr;
+    if (pushed_) context.api.CtxPopCurrent(&popped);
+    --context.scopes_;
+    throw;
+  }
+}
+
+Context::Scope::~Scope() {
+  if (!forked_from_driver()) {
+    cu::Context popped = nullptr;
+    context_.api.ThreadExchangeStreamCaptureMode(&capture_mode_);
+    if (pushed_) context_.api.CtxPopCurrent(&popped);
+  }
+  --context_.scopes_;
+}
+
+Context::Context(int index_) : api(load_driver()), index(index_) {
+  const DriverVisit visit(index);
+  check(api.DeviceGet(&device, index), "cuDeviceGet");
+  check(api.DeviceTotalMem(&total, device), "cuDeviceTotalMem");
+}
+
+cu::Context Context::handle_if_ready() const {
+  const cu::Context known = handle_;
+  cu::Api::Id id = 0;
+  // Another library's cudaDeviceReset keeps the pointer and changes the id.
+  return known && (fatal_ || (api.CtxGetId(known, &id) == cu::kSuccess && id == id_)) ? known : nullptr;
+}
+
+cu::Context Context::handle() {
+  if (const cu::Context known = handle_if_ready()) return known;
+  const std::lock_guard lock(mutex_);
+  retain();
+  return handle_;
+}
+
+void Context::retain() {
+  cu::Context made = nullptr;
+  check(api.DevicePrimaryCtxRetain(&made, device), "cuDevicePrimaryCtxRetain");
+  if (retained_) api.DevicePrimaryCtxRelease(device);  // References outlive a reset, and we keep one.
+  retained_ = true;
+  cu::Api::Id id = 0;
+  check(api.CtxGetId(made, &id), "cuCtxGetId");
+  if (id != id_ || generation_ == 0) ++generation_;
+  id_ = id;
+  handle_ = made;
+}
+
+bool Context::active() const {
+  const DriverVisit visit(index);
+  unsigned flags = 0;
+  int is_active = 0;
+  const cu::Result result = api.DevicePrimaryCtxGetState(device, &flags, &is_active);
+  return is_active || is_fatal(result);
+}
+
+void Context::throw_if_lost() {
+  if (const cu::Result fatal = fatal_) {
+    fail(OAKUM_CONTEXT_LOST, index, "The CUDA context of ", device_name(index), " has faulted with ",
+         describe_result(fatal), ". Nothing can repair it in this process: restart the process.");
+  }
+}
+
+void Context::raise(cu::Result result, const char* call) {
+  if (is_fatal(result)) {
+    fatal_ = result;
+    alerts |= kLost;
+    throw_if_lost();
+  }
+  const oakum_status status = result == cu::kOutOfMemory          ? OAKUM_OUT_OF_MEMORY
+                              : result == cu::kContextIsDestroyed ? OAKUM_CONTEXT_LOST
+                                                                  : OAKUM_DRIVER_ERROR;
+  fail(status, index, call, " failed on ", device_name(index), " with ", describe_result(result), ".");
+}
+
+std::optional<std::string> Context::fault() {
+  if (!fatal_ && active()) {
+    try {
+      const Scope scope(*this);
+      std::size_t free = 0, whole = 0;
+      check(api.MemGetInfo(&free, &whole), "cuMemGetInfo");
+    } catch (const Error&) {
+      if (!fatal_) throw;
+    }
+  }
+  return fatal_ ? std::optional(describe_result(fatal_)) : std::nullopt;
+}
+
+void Context::destroy(bool force) {
+  const DriverVisit visit(index);
+  const std::lock_guard lock(mutex_);
+  // A new Scope counts itself and then finds no handle, so either it waits for the lock or we see it.
+  const cu::Context known = handle_.exchange(nullptr);
+  if (scopes_ > 0) {
+    handle_ = known;
+    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": another thread is using it.");
+  }
+  if (retained_) check(api.DevicePrimaryCtxRelease(device), "cuDevicePrimaryCtxRelease");
+  retained_ = false;
+  if (!active()) return;
+  if (!force) {
+    retain();
+    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index),
+         ": another library holds its context, as cuBLAS does after any use. Pass force=True if nothing of "
+         "that library's is still needed.");
+  }
+  check(api.DevicePrimaryCtxReset(device), "cuDevicePrimaryCtxReset");
+}
+
+}  // namespace oakum

@@ -1,0 +1,18 @@
+// What the driver and its GPUs are, found without starting the driver in this process.
+#pragma once
+
+#include <string>
+
+namespace oakum {
+
+struct DriverDescription {
+  int gpu_count;
+  std::string json;  // Its fields are listed in _native.pyi.
+};
+
+// Starting the driver spoils fork, so unless that has happened, the oakum-probe program does the asking.
+DriverDescription describe_driver();
+// Starts the driver.
+DriverDescription describe_driver_here();
+
+}  // namespace oakum

@@ -14,7 +14,9 @@ def size_text(name: str, value: object) -> str:
         return str(operator.index(value))
     if isinstance(value, float) and value.is_integer():
         return str(int(value))
-    raise ValueError(f'{name} must be a whole number of bytes, or text such as "4GiB" or "80%", not {value!r}.')
+    raise ValueError(
+        f'{name} must be a whole number of bytes, or text such as "4GiB" or "80%", not {value!r}.'
+    )
 
 
 def parse_size(name: str, value: object, total: int | None = None) -> int:

@@ -1,0 +1,120 @@
+"""Oakum keeps long-running GPU programs answering.
+
+Each name is loaded on first use, so importing this loads no framework, no driver and not even NumPy.
+"""
+
+TYPE_CHECKING = False  # Importing it from typing would take longer than everything else here.
+
+if TYPE_CHECKING:
+    from oakum._native import Buffer, allocate
+    from oakum.core.classification import Fault, classify
+    from oakum.core.errors import (
+        Busy,
+        ContextLost,
+        DeadlineExceeded,
+        InUse,
+        NoDevice,
+        OakumError,
+        OutOfMemory,
+        TooLarge,
+        Unavailable,
+        WorkerDied,
+    )
+    from oakum.core.events import Event, on_event
+    from oakum.devices.device import (
+        Device,
+        Memory,
+        cpu,
+        current,
+        device,
+        empty_cache,
+        gpu,
+        gpus,
+        set_default,
+        use,
+    )
+    from oakum.devices.per_device import per_device
+    from oakum.devices.report import Report, report
+    from oakum.devices.resources import HandlePool, configure, handle
+    from oakum.devices.transfer import to
+    from oakum.memory.install import install
+    from oakum.memory.paths import get_include, get_library
+    from oakum.recovery.guard import guard
+    from oakum.recovery.slots import Slots
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Buffer",
+    "Busy",
+    "ContextLost",
+    "DeadlineExceeded",
+    "Device",
+    "Event",
+    "Fault",
+    "HandlePool",
+    "InUse",
+    "Memory",
+    "NoDevice",
+    "OakumError",
+    "OutOfMemory",
+    "Report",
+    "Slots",
+    "TooLarge",
+    "Unavailable",
+    "WorkerDied",
+    "allocate",
+    "classify",
+    "configure",
+    "cpu",
+    "current",
+    "device",
+    "empty_cache",
+    "get_include",
+    "get_library",
+    "gpu",
+    "gpus",
+    "guard",
+    "handle",
+    "install",
+    "on_event",
+    "per_device",
+    "report",
+    "set_default",
+    "to",
+    "use",
+]
+
+_NAMES_BY_MODULE = {
+    "_native": "Buffer allocate",
+    "core.classification": "Fault classify",
+    "core.errors": "Busy ContextLost DeadlineExceeded InUse NoDevice OakumError OutOfMemory TooLarge "
+    "Unavailable WorkerDied",
+    "core.events": "Event on_event",
+    "devices.device": "Device Memory cpu current device empty_cache gpu gpus set_default use",
+    "devices.per_device": "per_device",
+    "devices.report": "Report report",
+    "devices.resources": "HandlePool configure handle",
+    "devices.transfer": "to",
+    "memory.install": "install",
+    "memory.paths": "get_include get_library",
+    "recovery.guard": "guard",
+    "recovery.slots": "Slots",
+}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+
+if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'oakum' has no attribute {name!r}", name=name)
+        from importlib import import_module
+
+        if not _HOMES[name].startswith("core."):
+            import_module("oakum.devices.device")  # It tells the native core how devices are named.
+        value = globals()[name] = getattr(import_module(f"oakum.{_HOMES[name]}"), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})

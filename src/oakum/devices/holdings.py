@@ -1,0 +1,168 @@
+"""Finds out who holds a device's memory, and why it ran out."""
+
+import os
+from dataclasses import dataclass
+
+from oakum import _native
+from oakum._native import CPU
+from oakum.core.errors import OakumError
+from oakum.core.sizes import format_size
+from oakum.devices import machine, nvml
+from oakum.devices.device import Device, total_memory
+from oakum.memory import caches
+
+POOL = "Oakum's pool"
+REST = "Rest of this process"
+OTHERS = "Other processes"
+UNKNOWN = "Other libraries and processes"
+
+# A holder with less than this share of the device is not worth blaming.
+_NOTABLE = 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Holder:
+    """Bytes that one party holds. ``cached`` is None where nothing tells its idle memory from its live."""
+
+    name: str
+    live: int
+    cached: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Holdings:
+    """One device's part of a report. The holders, the pool first, and ``free`` add up to ``total``.
+
+    ``free`` is None when it cannot be read, and then ``problem`` says why. ``processes`` are the other
+    processes that NVML lists, as ``(pid, bytes)``, the largest first.
+    """
+
+    device: str
+    name: str
+    total: int
+    free: int | None
+    limit: int | None
+    holders: tuple[Holder, ...]
+    processes: tuple[nvml.Process, ...] = ()
+    problem: str | None = None
+
+    @property
+    def room(self) -> int:
+        """The most that the pool could still hand out."""
+        pool = self.holders[0]
+        on_device = (self.free or 0) + (pool.cached or 0)
+        return on_device if self.limit is None else max(0, min(on_device, self.limit - pool.live))
+
+    @property
+    def is_tight(self) -> bool:
+        capacity = self.total if self.limit is None else min(self.limit, self.total)
+        return self.free is not None and self.room < _NOTABLE * capacity
+
+    def why(self, needed: int | None = None) -> str:
+        """Why ``needed`` bytes, or an unknown amount, did not fit, and what to do about it."""
+        if self.free is None:
+            return self.problem or ""
+        if needed is not None and needed > self.total:
+            return (
+                f"It is simply too large: {format_size(needed)} is more than all {format_size(self.total)} "
+                f"of {self.device}. Work on smaller pieces."
+            )
+        if self.limit is not None and self._limit_binds(self.limit, needed):
+            return (
+                f"The limit of {format_size(self.limit)} leaves the pool {format_size(self.room)}, although "
+                f"{self.device} has {format_size(self.free)} free. Raise the limit, or work on smaller pieces."
+            )
+        size, blame = max(self._suspects())
+        if size >= _NOTABLE * self.total or (needed is not None and needed > self.room):
+            return blame
+        return (
+            f"It is simply too large: {format_size(self.room)} of {self.device} is available now, and the "
+            "work needed more than that at once. Work on smaller pieces."
+        )
+
+    def _limit_binds(self, limit: int, needed: int | None) -> bool:
+        pool = self.holders[0]
+        return (needed or 0) > limit or limit - pool.live <= (self.free or 0) + (pool.cached or 0)
+
+    def _suspects(self) -> list[tuple[int, str]]:
+        suspects = []
+        for holder in self.holders:
+            suspects.append((holder.live, self._blame_live(holder)))
+            if holder.cached and holder.name != POOL:
+                blame = (
+                    f"{holder.name}'s cache holds {self._share(holder.cached)}, which no other library can use. "
+                    "oakum.empty_cache() frees what it will give back; for the rest, lower its own memory limit."
+                )
+                suspects.append((holder.cached, blame))
+        return suspects
+
+    def _blame_live(self, holder: Holder) -> str:
+        share = self._share(holder.live)
+        if holder.name == OTHERS:
+            return f"Other processes hold {share}. Stop one of them, or use another device."
+        if holder.name == UNKNOWN:
+            return f"Other libraries or other processes hold {share}. Look for them with nvidia-smi."
+        if holder.name == REST:
+            return f"The rest of this process holds {share}. Drop other libraries' models and arrays."
+        return f"Live data in {holder.name} takes {share}. Drop what is not needed, or run less at once."
+
+    def _share(self, size: int) -> str:
+        return f"{format_size(size)} of the {format_size(self.total)} on {self.device}"
+
+
+def survey(device: Device) -> Holdings:
+    """Makes no context, and does not raise for one that has faulted."""
+    index, total = device.ordinal, total_memory(device)
+    name = "host memory" if index == CPU else machine.describe().cards[index].name
+    used, cached, _ = _native.pool_memory(index)
+    holders = [Holder(POOL, used, cached)]
+    free, problem, others = None, None, list[nvml.Process]()
+    if index != CPU and index not in _native.active_gpus():
+        problem = f"This process has no context on {device}."
+    elif index != CPU and (fault := _native.context_fault(index)):
+        problem = f"The context on {device} has faulted ({fault}), and only a new process can use it again."
+    else:
+        try:
+            holders = _known_holders(index, used, cached)
+            free, total = _native.device_memory(index)
+        except (OakumError, RuntimeError) as error:  # A report often goes inside another error's message.
+            problem = f"The memory of {device} could not be read: {error}"
+        else:
+            known = sum(holder.live + (holder.cached or 0) for holder in holders)
+            rest, others = _unknown_holders(index, known, max(0, total - free - known))
+            holders += rest
+    limit = _native.pool_limit(index, total)
+    return Holdings(str(device), name, total, free, limit, tuple(holders), tuple(others), problem)
+
+
+def _known_holders(index: int, used: int, cached: int) -> list[Holder]:
+    holders = []
+    with caches.visiting(index) as started:
+        for framework in started:
+            usage, idle = framework.usage(index), framework.idle_bytes(index)
+            # What it keeps for reuse is live to the allocator that it came from, and is counted once.
+            from_pool = min(idle, used) if framework.uses_pool() else 0
+            own = min(idle - from_pool, usage.live)
+            used -= from_pool
+            holder = Holder(framework.name, usage.live - own, usage.cached + own + from_pool)
+            if holder.live or holder.cached:
+                holders.append(holder)
+    return [Holder(POOL, used, cached), *holders]
+
+
+def _unknown_holders(index: int, known: int, unknown: int) -> tuple[list[Holder], list[nvml.Process]]:
+    """Splits the ``unknown`` bytes between this process and the others, where it can."""
+    others = []
+    if index == CPU:
+        with open("/proc/self/statm") as sizes:
+            own = int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    else:
+        others = nvml.processes(machine.describe().cards[index].uuid)
+        found = nvml.find_self(others, os.getpid(), known)
+        if found is None:
+            return [Holder(UNKNOWN, unknown)], []
+        others.remove(found)
+        own = found.size
+    rest = min(max(0, own - known), unknown)
+    others.sort(key=lambda process: process.size, reverse=True)
+    return [Holder(REST, rest), Holder(OTHERS, unknown - rest)], others

@@ -1,0 +1,53 @@
+"""What NVML knows of a GPU. It needs no context, and sees other processes. It is absent on some systems."""
+
+import functools
+import os
+from typing import Any, NamedTuple
+
+
+class Process(NamedTuple):
+    """Inside a container ``pid`` may be the host's number for it, and then matches nothing here."""
+
+    pid: int
+    size: int
+
+
+def processes(uuid: str) -> list[Process]:
+    """The processes that hold memory on the GPU, as far as NVML tells."""
+    import pynvml
+
+    try:
+        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(_card(uuid))
+    except pynvml.NVMLError:
+        return []
+    return [Process(entry.pid, entry.usedGpuMemory) for entry in listed if entry.usedGpuMemory]
+
+
+def free_memory(uuid: str) -> int | None:
+    import pynvml
+
+    try:
+        return int(pynvml.nvmlDeviceGetMemoryInfo(_card(uuid)).free)
+    except pynvml.NVMLError:
+        return None
+
+
+def find_self(listed: list[Process], pid: int, at_least: int) -> Process | None:
+    """Which of ``listed`` is the caller, who has a context and ``at_least`` bytes. None if it is unclear."""
+    possible = [process for process in listed if process.size >= at_least]
+    candidates = [process for process in possible if process.pid == pid] or possible
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def _card(uuid: str) -> Any:
+    import pynvml
+
+    _start(os.getpid())
+    return pynvml.nvmlDeviceGetHandleByUUID(uuid)  # NVML's own order is not CUDA's.
+
+
+@functools.cache
+def _start(pid: int) -> None:
+    import pynvml
+
+    pynvml.nvmlInit()

@@ -1,0 +1,59 @@
+"""The memory that the pool and the frameworks hold on a device, and giving back what is idle.
+
+Nothing here starts the driver or makes a context.
+"""
+
+import contextlib
+from collections.abc import Iterator
+
+from oakum import _native, frameworks
+from oakum.frameworks import Adapter
+
+
+def is_running(index: int) -> bool:
+    """Whether this is a GPU with a healthy context."""
+    return index in _native.active_gpus() and _native.context_fault(index) is None
+
+
+@contextlib.contextmanager
+def visiting(index: int) -> Iterator[list[Adapter]]:
+    """Makes a running GPU the thread's CUDA device for a block, and gives the frameworks that may use it.
+
+    Libraries act on the thread's device, and would make a context on GPU 0 if the thread had none.
+    """
+    if not is_running(index):
+        yield []
+        return
+    binding = _native.bind_thread(index)
+    try:
+        yield frameworks.started()
+    finally:
+        _native.restore_thread(binding)
+
+
+def empty_cache(index: int) -> int:
+    """Gives back to the driver what the frameworks and the pool are not using, and returns the bytes."""
+    released = 0
+    # The frameworks go first, since what they let go of may be the pool's.
+    with visiting(index) as started:
+        for framework in started:
+            before = sum(framework.usage(index))
+            framework.empty_cache(index)
+            released += max(0, before - sum(framework.usage(index)))  # Other threads may be allocating.
+    return released + _native.empty_cache(index)
+
+
+def live_bytes(index: int) -> int:
+    """Bytes in use from the pool and from the frameworks' own allocators."""
+    with visiting(index) as started:
+        return _native.pool_memory(index)[0] + sum(framework.usage(index).live for framework in started)
+
+
+def held_bytes(index: int) -> int:
+    """Bytes of a GPU that are neither free nor in a known cache, whichever library or process has them."""
+    if not is_running(index):
+        return 0
+    with visiting(index) as started:
+        cached = _native.pool_memory(index)[1] + sum(framework.usage(index).cached for framework in started)
+    free, total = _native.device_memory(index)
+    return max(0, total - free - cached)

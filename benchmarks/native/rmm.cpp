@@ -26,6 +26,8 @@ class Allocator {
 #endif
         return true;
       } catch (const rmm::out_of_memory&) {
+        // The pool reports every upstream error so. One that persists has another cause.
+        if (free_bytes - size > kMostKeptBack) throw;
       }
     }
     return false;
@@ -48,6 +50,7 @@ class Allocator {
 
  private:
   static constexpr size_t kPage = size_t{2} << 20;
+  static constexpr size_t kMostKeptBack = 256 * kPage;
 #if ARENA
   static inline std::optional<rmm::mr::arena_memory_resource> resource_;
 #else

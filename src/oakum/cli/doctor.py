@@ -112,4 +112,7 @@ def _describe_card(card: dict[str, Any]) -> str:
         for feature in ("virtual_memory", "exportable_memory")
     )
     capability = ".".join(map(str, card["compute_capability"]))
-    return f"{card['name']}, {format_size(card['total'])}{free}\ncompute capability {capability}, {', '.join(features)}"
+    return (
+        f"{card['name']}, {format_size(card['total'])}{free}\n"
+        f"compute capability {capability}, {', '.join(features)}"
+    )

@@ -76,5 +76,5 @@ def _rebuild_unfamiliar(value: Any, children: dict[Any, Any]) -> Any:
             return made
     plain = "dict" if isinstance(value, Mapping) else "list"
     raise TypeError(
-        f"A {type(value).__qualname__} cannot be built again with other contents. Pass {plain}(value) instead."
+        f"A {type(value).__qualname__} cannot be rebuilt with other contents. Pass {plain}(value) instead."
     ) from cause

@@ -23,13 +23,14 @@ mark = itertools.count(1).__next__
 
 
 class _Copy(Generic[T]):
-    __slots__ = ("builder", "built_at", "lock", "used_at", "value")
+    __slots__ = ("builder", "built_at", "held_after", "lock", "used_at", "value")
     value: T
 
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.builder: int | None = None  # The thread that is building it, or did.
         self.built_at = 0
+        self.held_after = 0
         self.used_at: dict[int, int] = {}  # By thread.
 
 
@@ -56,10 +57,12 @@ class Copies(Generic[T]):
         with copy.lock:
             if copy.built_at:
                 return
+            _ever_used.add(device)
             entry = choice.enter(device)
             try:
                 copy.builder = thread
                 copy.value = self._build(device)
+                copy.held_after = caches.held_bytes(device.ordinal)
                 copy.built_at = mark()
             finally:
                 if not copy.built_at:
@@ -72,6 +75,7 @@ class Copies(Generic[T]):
 
 
 _registry: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()  # type: ignore[type-arg]
+_ever_used: set[Device] = set()
 
 
 def _all() -> list[Copies[object]]:
@@ -89,9 +93,15 @@ def used_since(since: int, device: Device) -> list[str]:
     return [copies.name for copies in _used_since(since, device)]
 
 
-def built_since(since: int, device: Device) -> bool:
-    """Whether any of those objects is newer than the mark."""
-    return any(copy.built_at > since for copy in _used_since(since, device).values())
+def held_after_build(since: int, device: Device) -> int | None:
+    """``held_bytes`` just after the newest of those objects was built, or None if all predate the mark."""
+    built = [copy for copy in _used_since(since, device).values() if copy.built_at > since]
+    return max(built, key=lambda copy: copy.built_at).held_after if built else None
+
+
+def any_copy(device: Device) -> bool:
+    """Whether the device has any object."""
+    return device in _ever_used and any(device in copies._by_device for copies in _all())
 
 
 def drop_used_since(since: int, device: Device) -> list[str]:

@@ -152,7 +152,7 @@ def cpu() -> Device:
 
 
 def gpu(index: int = 0) -> Device:
-    """The GPU with that index, in CUDA's order. Naming it is free; using an absent one raises ``NoDevice``."""
+    """A GPU by its index in CUDA's order. Naming it is free; using an absent one raises ``NoDevice``."""
     if isinstance(index, bool) or not isinstance(index, SupportsIndex) or operator.index(index) < 0:
         raise ValueError(f"A GPU's index must be a whole number, 0 or more, not {index!r}.")
     return device_at(operator.index(index))
@@ -241,7 +241,7 @@ def set_default(device: object) -> None:
 
 
 def use(device: object) -> None:
-    """Chooses a device for the rest of this thread or task, or of the ``with device:`` block that it is in."""
+    """Chooses a device for the rest of this thread or task, or of the enclosing ``with device:`` block."""
     choice.hold_from_now_on(usable(device))
 
 

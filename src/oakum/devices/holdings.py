@@ -70,7 +70,7 @@ class Holdings:
         if self.limit is not None and self._limit_binds(self.limit, needed):
             return (
                 f"The limit of {format_size(self.limit)} leaves the pool {format_size(self.room)}, although "
-                f"{self.device} has {format_size(self.free)} free. Raise the limit, or work on smaller pieces."
+                f"{self.device} has {format_size(self.free)} free. Raise the limit, or use smaller pieces."
             )
         size, blame = max(self._suspects())
         if size >= _NOTABLE * self.total or (needed is not None and needed > self.room):
@@ -90,8 +90,9 @@ class Holdings:
             suspects.append((holder.live, self._blame_live(holder)))
             if holder.cached and holder.name != POOL:
                 blame = (
-                    f"{holder.name}'s cache holds {self._share(holder.cached)}, which no other library can use. "
-                    "oakum.empty_cache() frees what it will give back; for the rest, lower its own memory limit."
+                    f"{holder.name}'s cache holds {self._share(holder.cached)}, which no other library can "
+                    "use. oakum.empty_cache() frees what it will give back; for the rest, lower that "
+                    "library's own memory limit."
                 )
                 suspects.append((holder.cached, blame))
         return suspects

@@ -30,8 +30,8 @@ def handle(library: str, stream: object = None) -> AbstractContextManager[Any]:
         with oakum.handle("cublas") as cublas:
             ...
 
-    ``library`` is ``"cublas"``, ``"cublaslt"``, ``"cudnn"``, ``"cusolver"`` or ``"cusparse"``. Handles outlive
-    threads and are reused, so there are only as many as were ever borrowed at once.
+    ``library`` is ``"cublas"``, ``"cublaslt"``, ``"cudnn"``, ``"cusolver"`` or ``"cusparse"``. Handles
+    outlive threads and are reused, so there are only as many as were ever borrowed at once.
     """
     return handles.handle(library, usable(None).ordinal, stream)
 

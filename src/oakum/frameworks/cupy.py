@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from oakum._native import CPU
+from oakum._native import CPU, driver_started
 from oakum.core.errors import Unavailable
 from oakum.frameworks.adapter import Adapter, Usage
 
@@ -43,7 +43,12 @@ class CuPy(Adapter):
 
     def started(self) -> bool:
         # CuPy keeps no record of having started, and a wrong "no" lets a reset crash the process.
-        return True
+        # So the answer is whether it could have: a build that is too new for the driver cannot.
+        runtime = self.module.cuda.runtime
+        try:
+            return driver_started() and bool(runtime.getDeviceCount())
+        except runtime.CUDARuntimeError:
+            return False
 
     def usage(self, index: int) -> Usage:
         pools = self._pools()

@@ -37,10 +37,15 @@ def installed() -> list[Package]:
     ]
 
 
+def cupy_for(driver_version: int) -> str:
+    """The requirement that installs CuPy, with the CUDA libraries that it needs, for such a driver."""
+    return f"cupy-cuda{min(driver_version // 1000, 13)}x[ctk]"
+
+
 def advice(packages: list[Package], driver_version: int) -> list[str]:
     """What to change so that the packages can use a GPU whose driver is ``driver_version``, such as 13000."""
     major = driver_version // 1000
-    install_cupy = f'pip install "cupy-cuda{min(major, 13)}x[ctk]"'
+    install_cupy = f'pip install "{cupy_for(driver_version)}"'
     cupys = [package.name for package in packages if package.framework == "CuPy"]
     found = []
     if not cupys:

@@ -1,0 +1,67 @@
+# `make example`, `make test` and `make lint` each set up what they need in $(VENV), and then run.
+
+PYTHON ?= python3
+VENV ?= .venv
+# For example: make example ARGS=~/Pictures, or make test ARGS="-k report"
+ARGS ?=
+
+BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
+INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := CMakeLists.txt $(shell find native -type f)
+
+.PHONY: example test lint test-native format clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+example: $(VENV)/example.done
+	@if cupy=$$($(CUPY_FOR_GPU)) && [ -n "$$cupy" ]; then $(INSTALL) "$$cupy"; fi
+	"$(BIN)/python" examples/photos.py $(ARGS)
+
+# CuPy's hook is tested without a GPU too, for which any build will do.
+test: $(VENV)/test.done
+	cupy=$$($(CUPY_FOR_GPU)) && $(INSTALL) "$${cupy:-cupy-cuda13x}"
+	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+
+lint: $(VENV)/lint.done
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+	$(C_FILES) | xargs -0 clang-format --dry-run --Werror
+
+format: $(VENV)/lint.done
+	ruff check --fix-only .
+	ruff format .
+	$(C_FILES) | xargs -0 clang-format -i
+
+test-native: $(VENV)/tools.done
+	$(call sanitize,asan,address$(COMMA)undefined)
+	$(call sanitize,tsan,thread)
+
+clean:
+	rm -rf build "$(VENV)"/*.done
+
+$(VENV)/tools.done: constraints.txt
+	$(PYTHON) -m venv "$(VENV)"
+	$(INSTALL) cmake nanobind ninja scikit-build-core
+	@touch $@
+
+# The build folder is kept, so only what has changed is compiled again.
+$(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done: $(VENV)/%.done: $(VENV)/tools.done pyproject.toml $(NATIVE)
+	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
+
+COMMA := ,
+C_FILES := find native benchmarks examples tests -type f \( -name '*.[ch]' -o -name '*.[ch]pp' \) -print0
+
+# Prints the CuPy package that suits the driver, or nothing if there is no GPU.
+CUPY_FOR_GPU := "$(BIN)/python" -c 'from oakum.devices.machine import describe; \
+	from oakum.frameworks.packages import cupy_for; \
+	machine = describe(); print(cupy_for(machine.version) if machine.cards else "")'
+
+define sanitize
+cmake -S . -B build/$(1) -G Ninja --log-level=WARNING -DOAKUM_PYTHON=OFF -DOAKUM_TESTS=ON -DOAKUM_SANITIZE=$(2)
+cmake --build build/$(1)
+ctest --test-dir build/$(1) --output-on-failure --no-tests=error --parallel 2
+endef

@@ -94,7 +94,8 @@ def _cupy_empty(table: dict[str, Cells]) -> Iterator[Verdict]:
 
 
 def _photos(table: dict[str, Cells]) -> Iterator[Verdict]:
-    yield _versus("Photo example", table.get(under_cupy.PHOTOS_CASE, {}), "oakum", ["cupy"], "time", "<=", 1)
+    for case in under_cupy.PHOTO_CASES:
+        yield _versus(f"Photos, {case}", table.get(case, {}), "oakum", ["cupy"], "time", "<=", 1)
 
 
 def _growth(table: dict[str, Cells]) -> Iterator[Verdict]:

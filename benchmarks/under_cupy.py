@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.records import Job, Row
 
 EMPTY_CASE = "4 KiB"
-PHOTOS_CASE = "all photos"
+PHOTO_CASES = "scoring alone", "whole ranking"
 EXAMPLE = Path(__file__).parents[1] / "examples/photos.py"
 CALLS = 10_000
 LEAST_ROUNDS = 6
@@ -50,12 +50,17 @@ def empty(job: Job) -> Iterator[Row]:
 
 def photos(job: Job) -> Iterator[Row]:
     example = runpy.run_path(str(EXAMPLE))
-    images, process = example["sample_photos"](), example["process"]
+    paths, _ = example["find_photos"](None)
+    images = [example["read_grey"](path) for path in paths]
 
-    def milliseconds() -> float:
-        start = time.perf_counter()
+    def score() -> None:
         for image in images:
-            process(image)
-        return 1e3 * (time.perf_counter() - start)
+            example["sharpness"](image)
 
-    yield from _in_turns(PHOTOS_CASE, milliseconds, seconds=2)
+    def rank() -> None:
+        if errors := [result.error for result in example["rank"](paths) if result.error]:
+            raise RuntimeError(errors[0])
+
+    # Decoding takes most of the whole example's time, and would hide a slow pool.
+    for case, work in zip(PHOTO_CASES, (score, rank), strict=True):
+        yield from _in_turns(case, lambda work=work: 1e3 * timeit.timeit(work, number=1), seconds=1.5)

@@ -1,0 +1,54 @@
+// The parts of the driver's binary interface that only the simulator needs.
+// A test checks each value against cuda-bindings.
+#pragma once
+
+#include "../driver/cuda_types.hpp"
+
+namespace oakum::sim {
+
+using namespace cu;
+
+using GraphExec = struct OpaqueGraphExec*;
+using Module = struct OpaqueModule*;
+using Function = struct OpaqueFunction*;
+using HostFunction = void (*)(void*);
+
+inline constexpr Result kDeinitialized = 4;
+inline constexpr Result kInvalidDevice = 101;
+inline constexpr Result kInvalidContext = 201;
+inline constexpr Result kInvalidPtx = 218;
+inline constexpr Result kOperatingSystem = 304;
+inline constexpr Result kIllegalState = 401;
+inline constexpr Result kNotFound = 500;
+inline constexpr Result kIllegalAddress = 700;
+inline constexpr Result kMisalignedAddress = 716;
+inline constexpr Result kNotSupported = 801;
+inline constexpr Result kSystemDriverMismatch = 803;
+inline constexpr Result kStreamCaptureInvalidated = 901;
+inline constexpr Result kStreamCaptureMerge = 902;
+inline constexpr Result kStreamCaptureUnmatched = 903;
+inline constexpr Result kStreamCaptureUnjoined = 904;
+inline constexpr Result kStreamCaptureIsolation = 905;
+inline constexpr Result kStreamCaptureImplicit = 906;
+inline constexpr Result kCapturedEvent = 907;
+inline constexpr Result kStreamCaptureWrongThread = 908;
+
+inline constexpr int kAttributeMultiprocessorCount = 16;
+inline constexpr int kAttributePciBusId = 33;
+inline constexpr int kAttributeUnifiedAddressing = 41;
+inline constexpr int kAttributeMax = 148;
+
+inline constexpr int kCaptureStatusInvalidated = 2;
+inline constexpr int kCaptureModeGlobal = 0;
+
+inline constexpr int kHandleTypePosixFileDescriptor = 1;
+inline constexpr int kAccessNone = 0;
+inline constexpr int kAccessRead = 1;
+inline constexpr int kGranularityRecommended = 1;
+
+inline constexpr unsigned kProcAddressPerThreadStream = 2;
+inline constexpr int kProcAddressSuccess = 0;
+inline constexpr int kProcAddressSymbolNotFound = 1;
+inline constexpr int kProcAddressVersionNotSufficient = 2;
+
+}  // namespace oakum::sim

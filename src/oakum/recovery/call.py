@@ -1,0 +1,226 @@
+"""One guarded call: which devices it may use, its wait for one, and steps 4 and 5 of the ladder."""
+
+import math
+import numbers
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from oakum.core.classification import Fault, summarize
+from oakum.core.events import emit
+from oakum.core.sizes import parse_size
+from oakum.devices.choice import chosen, enter, leave
+from oakum.devices.copies import mark
+from oakum.devices.device import Device, cpu, current, gpus, usable
+from oakum.devices.transfer import to
+from oakum.recovery import leftovers, messages, scheduler
+from oakum.recovery.batches import Batch, Splitter
+from oakum.recovery.failures import Failure, diagnose, lost
+from oakum.recovery.ladder import Ladder
+from oakum.recovery.leftovers import baseline
+from oakum.recovery.policy import Policy
+from oakum.recovery.scheduler import Seat
+from oakum.recovery.sizing import Fit
+from oakum.recovery.slots import Slots
+from oakum.recovery.stats import Tally
+from oakum.recovery.ticket import Ticket
+
+CPU = cpu()
+
+# Each running acall has a thread, so where the user has set no cap this one applies.
+_ACALL_THREADS = 64
+
+
+class Job:
+    """What the calls of one guarded function share."""
+
+    def __init__(self, function: Callable[..., Any], name: str, policy: Policy) -> None:
+        self.function, self.name, self.policy = function, name, policy
+        self.splitter = Splitter(function, name, policy.split) if policy.split else None
+        self.is_plain = policy.devices is None and policy.cost is None and not policy.split
+        self.tally = Tally()
+        self.fits: dict[Hashable, Fit] = {}
+        self.threads = Slots(_ACALL_THREADS)
+
+
+class Call(Ticket):
+    # These are defaults on the class, so that an ordinary call does not spend time setting them.
+    batch: Batch | None = None
+    largest_piece = 0
+    """The most items whose ``cost`` fits, if the whole batch's does not."""
+    default_slots: Slots | None = None
+    diversion: tuple[Device, str, dict[str, object]] | None = None
+    """Which GPU it is leaving and why, if it goes to the CPU."""
+    cancelled = False
+    outcome = "failures"
+
+    def __init__(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.job, self.args, self.kwargs = job, args, kwargs
+
+    def run(self, seats: tuple[Seat, ...] = ()) -> Any:
+        """Makes the call in this thread. ``seats`` is the plan, if it has been made."""
+        job = self.job
+        try:
+            try:
+                job.tally.calls.add(self)
+                seats = seats or self.plan()
+                device = self.sit(seats, job.policy.wait) or self._sit_anywhere(seats)
+                while lost and device in lost:  # It died while this call was waiting.
+                    self.stand()
+                    seats = self.plan()
+                    device = self.sit(seats, job.policy.wait) or self._sit_anywhere(seats)
+                result = self._run_on(device)
+                if type(result) is Failure:
+                    result, device = self._fall_back(result), CPU
+                self.outcome = "cpu_calls" if device is CPU else "gpu_calls"
+                return result
+            finally:
+                self.stand()
+                job.tally.end(self, self.outcome)
+        except BaseException:
+            self.close()  # Again, in case Ctrl-C landed in the first attempt to.
+            raise
+
+    def close(self) -> None:
+        self.stand()
+        self.job.tally.end(self, self.outcome)
+
+    # Where it may run
+
+    def plan(self) -> tuple[Seat, ...]:
+        """The seats that would do. It raises if there is none."""
+        job = self.job
+        if job.is_plain and not lost:
+            return (self._seat(usable(current())),)
+        self.diversion = None
+        if job.splitter is not None:
+            self.batch = job.splitter.find(self.args, self.kwargs)
+        wanted = self._wanted_devices()
+        devices = [device for device in wanted if device not in lost]
+        if not devices:
+            failure = lost[wanted[0]]
+            if "context_lost" not in job.policy.fallback:
+                raise messages.context_lost(job.name, job.policy, failure, ran=False) from failure.error
+            self.diversion = wanted[0], "context_lost", {}
+            devices = [CPU]
+        elif job.policy.cost is not None and devices != [CPU]:
+            devices = self._large_enough(devices, job.policy.cost)
+        return tuple(map(self._seat, devices))
+
+    def overflow(self, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
+        """The seats that would do once ``wait`` is over. Raises ``Busy`` unless it may wait on."""
+        policy = self.job.policy
+        if "busy" in policy.fallback:
+            if any(device is CPU for device, _ in seats):
+                return seats
+            self.diversion = seats[0][0], "busy", {}
+            return (*seats, self._seat(CPU))
+        if scheduler.withdraw(self) is None:
+            raise messages.busy(self.job.name, policy, [device for device, _ in seats])
+        return seats
+
+    def _sit_anywhere(self, seats: tuple[Seat, ...]) -> Device:
+        device = self.sit(self.overflow(seats), None)
+        assert device is not None
+        return device
+
+    def _seat(self, device: Device) -> Seat:
+        policy = self.job.policy
+        return device, (policy.cpu_slots if device is CPU else policy.slots) or self.default_slots
+
+    def _wanted_devices(self) -> list[Device]:
+        devices = self.job.policy.devices
+        if devices is None or chosen() is not None:
+            return [usable(None)]
+        return (gpus() or [CPU]) if devices == "all" else [usable(device) for device in devices]
+
+    def _large_enough(self, devices: list[Device], cost: Callable[..., Any]) -> list[Device]:
+        job = self.job
+        capacities = {device: leftovers.capacity(device) for device in devices if device is not CPU}
+        largest = max(capacities, key=capacities.__getitem__)
+        self.cost = self._bytes(cost(*self.args, **self.kwargs))
+        if (batch := self.batch) is not None:
+            size = batch.length
+            while self.cost > capacities[largest] and size > 1:
+                size = (size + 1) // 2
+                pieces = (batch.piece(at, at + size) for at in range(0, batch.length, size))
+                self.cost = max(self._bytes(cost(*args, **kwargs)) for args, kwargs in pieces)
+            if size < batch.length and self.cost <= capacities[largest]:
+                self.largest_piece = size
+                job.tally.count("splits")
+                emit("split", largest, job.name, "cost", size=batch.length, new_size=size)
+
+        fitting = [device for device in devices if device is CPU or self.cost <= capacities[device]]
+        if not fitting:
+            if "out_of_memory" not in job.policy.fallback:
+                raise messages.too_large(job.name, largest, self.cost)
+            self.diversion = largest, "out_of_memory", {"cost": self.cost}
+            return [CPU]
+        # Memory that is held while no call has declared any is not theirs to share: weights, say.
+        promised = {device for request, (device, _) in scheduler.seated() if request.cost}
+        for device in capacities.keys() - promised:
+            scheduler.room[device] = leftovers.room(device)
+        return fitting
+
+    def _bytes(self, cost: Any) -> int:
+        if isinstance(cost, str):
+            return parse_size("cost", cost)
+        if isinstance(cost, bool) or not isinstance(cost, numbers.Real) or not 0 <= float(cost) < math.inf:
+            raise ValueError(f"The cost of {self.job.name} must be a number of bytes, not {cost!r}.")
+        return math.ceil(cost)
+
+    # Running
+
+    def attempt(
+        self, device: Device, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        entry = enter(device)
+        try:
+            result = function(*args, **kwargs)
+            destination = self.job.policy.result_device
+            return result if destination is None else to(result, destination)
+        finally:
+            leave(entry)
+
+    def fit_key(self, device: Device) -> Hashable:
+        return device, self.batch.width.bit_length() if self.batch else 0
+
+    def _run_on(self, device: Device) -> Any:
+        """The result, or a ``Failure``."""
+        job = self.job
+        if device is CPU:
+            self.largest_piece = 0
+            if self.diversion is not None:
+                source, reason, details = self.diversion
+                emit("fallback", source, job.name, reason, **details)
+        if self.batch is not None:
+            fit = job.fits.get(self.fit_key(device))
+            if self.largest_piece or (fit is not None and fit.size < self.batch.length):
+                return Ladder(self, device).climb()
+        since, before = mark(), None
+        try:
+            before = baseline(device)
+            return self.attempt(device, job.function, self.args, self.kwargs)
+        except Exception as error:
+            if (failure := diagnose(error, device)) is None:
+                raise
+        return Ladder(self, device, whole=True).climb(failure, since, before)
+
+    def _fall_back(self, failure: Failure) -> Any:
+        job, policy = self.job, self.job.policy
+        if (
+            failure.device is not CPU
+            and failure.fault in policy.fallback
+            and policy.retry
+            and not self.cancelled
+        ):
+            self.stand()
+            self.alone = False
+            self.diversion = failure.device, failure.fault, {"error": summarize(failure.error)}
+            self.sit((self._seat(CPU),), None)
+            result = self._run_on(CPU)
+            if type(result) is not Failure:
+                return result
+            failure = result
+        if failure.fault is Fault.context_lost:
+            raise messages.context_lost(job.name, policy, failure, ran=True) from failure.error
+        raise messages.out_of_memory(job.name, policy, failure) from failure.error

@@ -1,0 +1,89 @@
+"""Joins the results of a batch's pieces into what one call would have returned, or says why it cannot."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from oakum.devices.containers import parts, rebuild
+from oakum.frameworks import Adapter, adapter_for
+from oakum.recovery.batches import is_record
+
+
+def join(name: str, results: Sequence[Any], sizes: Sequence[int]) -> Any:
+    """``results[i]`` is what the function ``name`` returned for a piece of ``sizes[i]`` items."""
+    return _Join(name, list(sizes)).visit(results, "result")
+
+
+class _Join:
+    def __init__(self, name: str, sizes: list[int]) -> None:
+        self._name, self._sizes = name, sizes
+
+    def visit(self, values: Sequence[Any], label: str) -> Any:
+        first = values[0]
+        if odd := [type(value) for value in values if type(value) is not type(first)]:
+            raise TypeError(self._refusal(f"{label} is {type(first).__name__} and also {odd[0].__name__}"))
+        if first is None:
+            return None
+        if adapter := adapter_for(first):
+            return self._arrays(values, label, adapter)
+        if isinstance(first, str) and label != "result" and len(set(values)) == 1:
+            return first
+        if parts(first) is None:
+            raise TypeError(self._refusal(f"{label} is one {type(first).__name__} for the whole piece"))
+        if is_record(first) or self._holds_columns(values):
+            return self._columns(values, label)
+        return rebuild(first, dict(enumerate(item for value in values for item in value)))
+
+    def _arrays(self, arrays: Sequence[Any], label: str, adapter: Adapter) -> Any:
+        # A mean or a sum over the batch would concatenate without complaint, into a wrong answer.
+        for array, size in zip(arrays, self._sizes, strict=True):
+            shape = tuple(array.shape)
+            if shape[:1] != (size,):
+                raise ValueError(self._refusal(f"{label} has shape {shape} for a piece of {size} items"))
+            if shape[1:] != tuple(arrays[0].shape[1:]):
+                raise ValueError(
+                    self._refusal(f"{label} has shape {tuple(arrays[0].shape)} and also {shape}")
+                )
+        return adapter.join(arrays)
+
+    def _holds_columns(self, values: Sequence[Any]) -> bool:
+        """Whether these sequences are like ``(logits, labels)``, rather than one entry for each item."""
+        lengths = [len(value) for value in values]
+        is_tuple = isinstance(values[0], tuple)
+        if len(set(lengths)) > 1 or not lengths[0] or (lengths == self._sizes and not is_tuple):
+            return False
+        if is_tuple and lengths != self._sizes:
+            return True
+        return all(
+            _has_rows(entry, size, or_list=is_tuple)
+            for value, size in zip(values, self._sizes, strict=True)
+            for entry in value
+        )
+
+    def _columns(self, values: Sequence[Any], label: str) -> Any:
+        records = [parts(value) or {} for value in values]
+        for record in records:
+            if record.keys() != records[0].keys():
+                raise ValueError(self._refusal(f"{label} holds {list(records[0])} and also {list(record)}"))
+        joined = {
+            key: self.visit([record[key] for record in records], f"{label}[{key!r}]") for key in records[0]
+        }
+        whole = rebuild(values[0], joined)
+        if isinstance(getattr(values[0], "_encodings", None), list):
+            whole._encodings = [encoding for value in values for encoding in value._encodings]
+        return whole
+
+    def _refusal(self, reason: str) -> str:
+        return (
+            f"{self._name} was split into {len(self._sizes)} pieces whose results cannot be joined: {reason}. "
+            "Return a list, an array with one row for each item, or a tuple or mapping of those."
+        )
+
+
+def _has_rows(entry: Any, size: int, *, or_list: bool) -> bool:
+    if adapter_for(entry):
+        return tuple(entry.shape[:1]) == (size,)
+    if not or_list:
+        return False
+    if is_record(entry) or isinstance(entry, tuple):
+        return all(_has_rows(child, size, or_list=True) for child in (parts(entry) or {}).values())
+    return entry is None or (isinstance(entry, list) and len(entry) == size)

@@ -1,0 +1,173 @@
+"""Steps 1 to 3 of the ladder, which keep a call on its device: run again, run alone, split."""
+
+from __future__ import annotations
+
+from concurrent.futures import CancelledError
+from typing import TYPE_CHECKING, Any
+
+from oakum.core.classification import Fault, summarize
+from oakum.core.errors import TooLarge
+from oakum.core.events import emit
+from oakum.devices import copies
+from oakum.devices.device import Device
+from oakum.memory import caches
+from oakum.recovery import leftovers, scheduler
+from oakum.recovery.failures import Failure, diagnose
+from oakum.recovery.joining import join
+from oakum.recovery.sizing import Fit
+
+if TYPE_CHECKING:
+    from oakum.recovery.call import Call
+
+_UNFINISHED = object()
+
+
+class Ladder:
+    """One call's attempts on one device, once the plain first attempt has failed or is known to be too large."""
+
+    def __init__(self, call: Call, device: Device, *, whole: bool = False) -> None:
+        """``whole`` says that the call has been tried in one piece, whatever has been learned since."""
+        self._call, self._device, self._job = call, device, call.job
+        self._length = call.batch.length if call.batch else 1
+        self._most = self._size = call.largest_piece or self._length
+        self._results: list[Any] = []
+        self._sizes: list[int] = []
+        self._done = 0
+
+        self._tried: dict[str, None] = {}
+        self._tidied = False  # Since the last piece that ran.
+        self._may_be_alone = not call.nested
+        # The mark and the bytes held before the attempt, or before an earlier one that could not be judged.
+        self._since = 0
+        self._before: int | None = None
+        self._unjudged = False
+
+        self._fit = self._job.fits.get(call.fit_key(device))
+        self._known = 0  # While it probes, the size to go back to.
+        self._shrunk = self._probe_failed = False
+        self._room = 0
+        if self._fit and self._fit.size < self._most and not whole:
+            self._size, self._room = self._fit.size, leftovers.room(device)
+            if self._fit.is_time_to_probe(self._room):
+                self._probe_beyond(self._size)
+
+    def climb(self, failure: Failure | None = None, since: int = 0, before: int | None = None) -> Any:
+        """The call's result, or else the last ``Failure``. The arguments describe an attempt already made."""
+        self._since, self._before = since, before
+        while True:
+            if failure is not None and (final := self._recover(failure)):
+                final.tried = list(self._tried)
+                return final
+            if self._call.cancelled:
+                raise CancelledError
+            try:
+                if (result := self._advance()) is not _UNFINISHED:
+                    self._remember()
+                    return result
+                failure = None
+            except Exception as error:
+                if (failure := diagnose(error, self._device)) is None:
+                    raise
+
+    def _advance(self) -> Any:
+        """Runs the whole call, or its next piece, or joins the pieces."""
+        call, device = self._call, self._device
+        scheduler.note_company(call, device)
+        if not self._unjudged:
+            exact = self._tidied or self._known
+            self._since = copies.mark()
+            self._before = caches.held_bytes(device.ordinal) if exact else leftovers.baseline(device)
+        if self._done == self._length and self._results:
+            return call.attempt(device, join, (self._job.name, self._results, self._sizes), {})
+        size = self._next_size()
+        if call.batch is None or size == self._length:
+            result = call.attempt(device, self._job.function, call.args, call.kwargs)
+            self._sizes.append(size)
+            return result
+        piece = call.batch.piece(self._done, self._done + size)
+        self._results.append(call.attempt(device, self._job.function, *piece))
+        self._sizes.append(size)
+        self._done += size
+        self._tidied = self._unjudged = False
+        if self._known and size == self._size:
+            self._probe_beyond(size)
+        return _UNFINISHED
+
+    def _next_size(self) -> int:
+        return min(self._size, self._length - self._done)
+
+    def _probe_beyond(self, size: int) -> None:
+        self._known, self._size = size, min(2 * size, self._most)
+
+    def _recover(self, failure: Failure) -> Failure | None:
+        """Takes the next step, or returns the failure that ends the climb."""
+        failure.let_go()
+        if failure.fault is Fault.context_lost:
+            return failure
+        size = self._next_size()
+        probing, was_tidy = 0 < self._known < size, self._tidied
+        try:
+            released = self._tidy(thorough=not (probing or was_tidy))
+        except Exception as error:
+            fatal = diagnose(error, self._device)
+            if fatal is None or fatal.fault is not Fault.context_lost:
+                raise
+            return fatal
+
+        if not self._job.policy.retry:
+            return failure
+        if probing:
+            self._size, self._known, self._probe_failed = self._known, 0, True
+            self._announce("split", failure, size=size, new_size=self._size, probe=True)
+        elif not was_tidy:
+            self._tried["emptying caches"] = None
+            self._announce("retry", failure, step="empty_cache", released=released)
+        elif self._call.crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
+            self._tried["running alone"] = None
+            self._announce("retry", failure, step="alone")
+        elif size > 1:
+            self._size, self._known, self._shrunk = (size + 1) // 2, 0, True
+            self._announce("split", failure, size=size, new_size=self._size)
+        else:
+            if self._shrunk and size:
+                self._tried["splitting down to one item"] = None
+            return failure
+        return None
+
+    def _tidy(self, thorough: bool) -> int:
+        call, device = self._call, self._device
+        released = leftovers.tidy(device, None if thorough else self._before)
+        self._tidied = True
+        # Other calls' memory would look like a leak, so the verdict waits until this one has failed alone.
+        self._unjudged = call.crowded and self._before is not None
+        if not call.crowded:
+            names, kept = leftovers.drop_keepers(device, self._since, self._before)
+            if names:
+                emit("rebuild", device, self._job.name, Fault.out_of_memory, objects=names, kept=kept)
+        if call.batch is not None:
+            self._room = max(self._room, leftovers.room(device))
+        return released
+
+    def _get_alone(self) -> bool:
+        if not self._may_be_alone:
+            return False
+        self._may_be_alone = False
+        if not self._call.sit_alone():
+            self._tried["waiting in vain for other calls to end"] = None
+            return False
+        leftovers.tidy(self._device, None)  # The others have left caches of their own.
+        return True
+
+    def _announce(self, kind: str, failure: Failure, **details: object) -> None:
+        self._job.tally.count("retries" if kind == "retry" else "splits")
+        emit(kind, self._device, self._job.name, failure.fault, **details, error=summarize(failure.error))
+
+    def _remember(self) -> None:
+        """Only a call that finishes teaches a size, so one item that fits nowhere does not slow later calls."""
+        key, fits = self._call.fit_key(self._device), self._job.fits
+        if self._shrunk:
+            fits[key] = Fit(self._size, self._room)
+        elif self._fit and self._probe_failed:
+            fits[key] = self._fit.after_failed_probe(self._size, self._room)
+        elif self._fit and self._known:
+            fits[key] = self._fit.after_good_probe(max(self._sizes))

@@ -1,0 +1,181 @@
+"""One fair queue for every guard in the process: slots, declared costs, and each device's gate.
+
+A request gets its slot, its bytes and its way through the gate in one step, so nobody holds one while
+waiting for another. ``running`` is the only record of who holds what, and every count is derived from it.
+Ctrl-C can therefore land anywhere in this file: calling ``release`` again always puts things right.
+"""
+
+import itertools
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager
+from typing import Protocol
+
+from oakum.devices.device import Device
+
+
+class Cap(Protocol):
+    @property
+    def count(self) -> int: ...
+
+
+Seat = tuple[Device, Cap | None]
+"""A device, and the slots to take there if any."""
+
+
+class Request:
+    cost = 0
+    """Bytes of a GPU that it will need."""
+    alone = False
+    """Whether it needs the device to itself."""
+    crowded = False
+    """Set whenever it shares its device."""
+    number = 0
+    """Its place in the queue, which it keeps if it comes back."""
+    lane: Hashable = None
+    wake: Callable[[], object] | None = None
+    """Called under the lock when it is admitted from the queue, possibly twice."""
+
+
+running: dict[Request, Seat] = {}
+room: dict[Device, int] = {}
+"""The bytes that declared costs may add up to. A lone request is admitted whatever its cost."""
+
+# Requests for the same seats share a lane. Only a lane's first can be admitted, so a long queue costs nothing.
+_lanes: dict[Hashable, OrderedDict[Request, tuple[Seat, ...]]] = {}
+_numbers = itertools.count(1)
+_last_chosen: dict[Device, int] = {}
+# Reentrant, because a signal handler or a finalizer may make a guarded call.
+_lock = threading.RLock()
+
+
+def ask(request: Request, seats: tuple[Seat, ...]) -> Seat | None:
+    """Admits the request to one of ``seats``, or else queues it. Asking again changes what it waits for."""
+    with _lock:
+        if not running and not _lanes and len(seats) == 1:
+            seat = running[request] = seats[0]
+            return seat
+        if request in running:
+            return running[request]
+        if not _lanes and (chosen := _choose(request, seats, set())):
+            _admit(request, chosen)
+            return chosen
+        _leave_lane(request)
+        request.number = request.number or next(_numbers)
+        request.lane = (seats, request.alone, request.cost > 0)
+        _lanes.setdefault(request.lane, OrderedDict())[request] = seats
+        _dispatch()
+        return running.get(request)
+
+
+def withdraw(request: Request) -> Seat | None:
+    """Takes the request out of the queue. Returns its seat if it was admitted first."""
+    with _lock:
+        if request in running:
+            return running[request]
+        release(request)
+        return None
+
+
+def release(request: Request) -> None:
+    """Gives up whatever the request holds or waits for. It is safe to repeat."""
+    with _lock:
+        running.pop(request, None)
+        if _lanes:
+            _leave_lane(request)
+            _dispatch()
+
+
+def paused() -> AbstractContextManager[object]:
+    """A block in which no other thread is admitted or leaves."""
+    return _lock
+
+
+def is_waiting(request: Request) -> bool:
+    return request.lane is not None and request not in running
+
+
+def seated() -> list[tuple[Request, Seat]]:
+    with _lock:
+        return list(running.items())
+
+
+def note_company(request: Request, device: Device) -> None:
+    """Resets ``crowded`` to whether anybody else is on the device now."""
+    with _lock:
+        request.crowded = any(other is not request and seat[0] is device for other, seat in running.items())
+
+
+def _leave_lane(request: Request) -> None:
+    if (lane := _lanes.get(request.lane)) is not None:
+        lane.pop(request, None)
+    request.lane = None
+
+
+def _dispatch() -> None:
+    while request := _next_admitted():
+        if request.wake is not None:
+            request.wake()
+        _leave_lane(request)
+
+
+def _next_admitted() -> Request | None:
+    for key in [key for key, lane in _lanes.items() if not lane]:
+        del _lanes[key]
+    firsts = sorted((next(iter(lane.items())) for lane in _lanes.values()), key=lambda first: first[0].number)
+    reserved: set[Hashable] = set()
+    for request, seats in firsts:
+        if request in running:  # An interrupt came between admitting it and waking it.
+            return request
+        if seat := _choose(request, seats, reserved):
+            _admit(request, seat)
+            return request
+    return None
+
+
+def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[Hashable]) -> Seat | None:
+    """The least loaded of the open seats. What keeps it from the others is reserved against later requests."""
+    best, best_rank, awaited = None, None, set[Hashable]()
+    for seat in seats:
+        device, slots = seat
+        cost = request.cost if device.type != "cpu" else 0
+        load = taken = promised = 0
+        shut = False
+        for other, (other_device, other_slots) in running.items():
+            if other_device is device:
+                load += 1
+                taken += other_slots is slots
+                promised += other.cost
+                shut = shut or other.alone
+        full = slots is not None and (taken >= slots.count or seat in reserved)
+        if full or shut or device in reserved or (request.alone and load):
+            awaited.add(device if request.alone else seat)
+        elif cost and ((device, "bytes") in reserved or (promised and promised + cost > room.get(device, 0))):
+            awaited.update((seat, (device, "bytes")))
+        else:
+            rank = (device.type == "cpu", load, _last_chosen.get(device, 0))
+            if best_rank is None or rank < best_rank:
+                best, best_rank = seat, rank
+    if best is None:
+        reserved |= awaited
+    return best
+
+
+def _admit(request: Request, seat: Seat) -> None:
+    for other, (device, _) in running.items():
+        if device is seat[0]:
+            other.crowded = request.crowded = True
+    _last_chosen[seat[0]] = next(_numbers)
+    running[request] = seat
+
+
+def _forget_other_threads() -> None:
+    global _lock
+    _lock = threading.RLock()
+    running.clear()
+    _lanes.clear()
+
+
+os.register_at_fork(after_in_child=_forget_other_threads)

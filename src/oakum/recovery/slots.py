@@ -1,0 +1,122 @@
+"""A cap on how many callers use each device at once."""
+
+import operator
+import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any, SupportsIndex
+
+from oakum.core.errors import Busy
+from oakum.devices.device import usable
+from oakum.recovery import scheduler
+from oakum.recovery.ticket import Ticket, current_task
+
+
+class _Hold(Ticket):
+    """One ``with slots:`` block."""
+
+    over = False
+    watch: object = None
+
+    def end(self, slots: "Slots", *_: object) -> None:
+        self.stand()
+        self.over, self.watch = True, None
+        slots._holds.pop(self, None)
+
+
+_upcoming = threading.local()
+
+
+class _Exit:
+    """An ``__exit__`` that frees the slot even if Ctrl-C arrives before its first line has run.
+
+    A ``with`` statement fetches ``__exit__`` just before it calls ``__enter__``, and drops it when the block
+    is over, however that came about. So the hold is made here, and it ends when that object goes.
+    """
+
+    def __get__(self, slots: "Slots | None", kind: type) -> Callable[..., None]:
+        if slots is None:
+            return Slots._end_latest
+        hold = _upcoming.hold = _Hold()
+        leave = partial(slots._end, hold)
+        hold.watch = weakref.ref(leave, partial(hold.end, slots))
+        return leave
+
+
+class Slots:
+    """Lets ``count`` callers use each GPU at once, first come, first served.
+
+    Share one between guards that together must not crowd the card, and with code that is not a function::
+
+        slots = oakum.Slots(2)
+
+        @oakum.guard(slots=slots)
+        def detect(photo): ...
+
+        with slots:
+            warm_up()
+
+    The block takes a slot on the current device. Guarded calls inside it use that slot.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._count = whole_count("slots", count)
+        self._holds: dict[_Hold, None] = {}
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    def __repr__(self) -> str:
+        return f"Slots({self._count})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Slots, (self._count,)
+
+    def __enter__(self) -> "Slots":
+        hold = vars(_upcoming).pop("hold", None)
+        if hold is None or hold.over:
+            hold = _Hold()
+        seat = (usable(None), self)
+        try:
+            self._holds[hold] = None
+            hold.task = current_task()
+            if hold.sit((seat,), 0) is None:
+                self._refuse_to_block_the_holders(seat)
+                hold.sit((seat,), None)
+        except BaseException:
+            hold.end(self)
+            raise
+        return self
+
+    __exit__ = _Exit()
+
+    def _end(self, hold: _Hold, *_: object) -> None:
+        if hold in self._holds:
+            hold.end(self)
+        else:
+            self._end_latest()
+
+    def _end_latest(self, *_: object) -> None:
+        """For those who call ``__enter__`` and ``__exit__`` themselves, as ``ExitStack`` does."""
+        owner = (threading.get_ident(), current_task())
+        holds = [hold for hold in list(self._holds) if not scheduler.is_waiting(hold)]
+        if not holds:
+            raise RuntimeError(f"{self!r} was released more often than it was taken.")
+        ([hold for hold in holds if (hold.thread, hold.task) == owner] or holds)[-1].end(self)
+
+    def _refuse_to_block_the_holders(self, seat: scheduler.Seat) -> None:
+        owners = [getattr(ticket, "thread", None) for ticket, held in scheduler.seated() if held == seat]
+        if owners.count(threading.get_ident()) >= self._count:
+            raise Busy(
+                f"Other tasks of this thread hold all of {self!r} on {seat[0]}, so waiting here would stop "
+                "them for good. In asynchronous code, guard a function and await its acall().",
+                device=seat[0],
+            )
+
+
+def whole_count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 1:
+        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
+    return operator.index(value)

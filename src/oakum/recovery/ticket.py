@@ -1,0 +1,114 @@
+"""A thread's side of the scheduler: waiting for a seat, and using the one that it already holds."""
+
+import sys
+import time
+from functools import partial
+from queue import Empty, SimpleQueue
+from threading import TIMEOUT_MAX, get_ident
+
+from oakum.devices.device import Device
+from oakum.recovery import scheduler
+from oakum.recovery.scheduler import Request, Seat
+
+# A running call may itself be waiting for one that is queued behind the gate, or for the one that wants to be
+# alone. So the gate opens again after each of these spells, and after the last the call stops waiting.
+_SPELLS_WAITING_TO_BE_ALONE = (1.0, 2.0, 4.0, 8.0, 15.0)
+
+# How long a nested call waits for another device before it suspects a cycle.
+_GRACE_SECONDS = 0.25
+
+
+class Ticket(Request):
+    thread: int | None = None
+    """The owner. A context variable would not do, because other threads inherit those."""
+    task: object = None
+    """Also the owner, for a hold that can span an ``await``."""
+    nested = False
+    lent: tuple[tuple["Ticket", Seat], ...] = ()
+
+    def sit(self, seats: tuple[Seat, ...], timeout: float | None) -> Device | None:
+        """Takes one of ``seats``, or shares its caller's. After ``timeout`` it returns None, still queued."""
+        held = held_by_caller() if scheduler.running else None
+        self.thread = get_ident()
+        if not held:
+            seat = scheduler.ask(self, seats) or self._wait(timeout)
+            return seat[0] if seat else None
+
+        self.nested = True
+        for device, _ in seats:
+            if any(seat[0] is device for _, seat in held):
+                scheduler.release(self)
+                return device
+        grace = _GRACE_SECONDS if timeout is None else min(timeout, _GRACE_SECONDS)
+        seat = scheduler.ask(self, seats) or self._wait(grace)
+        if seat is None and grace != timeout:
+            self._lend_seats_after(min(_order(device) for device, _ in seats), held)
+            seat = self._wait(None if timeout is None else timeout - grace)
+        return seat[0] if seat else None
+
+    def sit_alone(self) -> bool:
+        """Trades its seat for the whole device. If that takes too long, it gets an ordinary seat again."""
+        seats = (scheduler.running[self],)
+        for spell in _SPELLS_WAITING_TO_BE_ALONE:
+            scheduler.release(self)
+            self.alone = True
+            # The first time it goes ahead of everything queued, as a call that had already been admitted.
+            self.number = -1 if spell == _SPELLS_WAITING_TO_BE_ALONE[0] else 0
+            if scheduler.ask(self, seats) or self._wait(spell) or scheduler.withdraw(self):
+                return True
+        self.alone = False
+        self.sit(seats, None)
+        return False
+
+    def stand(self) -> None:
+        """Gives up its seat or its place in the queue. It is safe to repeat."""
+        scheduler.release(self)
+        while self.lent:
+            ticket, seat = self.lent[0]
+            try:
+                if scheduler.ask(ticket, (seat,)) is None:
+                    ticket._wait(None)
+            except BaseException:
+                self.lent = ()  # Whoever pressed Ctrl-C does not want to wait again.
+                scheduler.withdraw(ticket)
+                raise
+            self.lent = self.lent[1:]
+
+    def _lend_seats_after(self, first: float, held: list[tuple["Ticket", Seat]]) -> None:
+        """Threads that hold and await devices in one order cannot wait for each other in a circle."""
+        later = [(ticket, seat) for ticket, seat in held if _order(seat[0]) > first]
+        self.lent += tuple(sorted(later, key=lambda lent: _order(lent[1][0])))
+        for ticket, _ in later:
+            scheduler.release(ticket)
+
+    def _wait(self, timeout: float | None) -> Seat | None:
+        bell: SimpleQueue[None] = SimpleQueue()
+        self.wake = partial(bell.put, None)
+        deadline = time.monotonic() + (TIMEOUT_MAX if timeout is None else timeout)
+        while (seat := scheduler.running.get(self)) is None and (left := deadline - time.monotonic()) > 0:
+            try:
+                bell.get(timeout=min(left, 3600))
+            except Empty:
+                continue
+        return seat
+
+
+def held_by_caller() -> list[tuple[Ticket, Seat]]:
+    """The seats of the guarded calls, and ``with slots:`` blocks, that this code is running inside."""
+    thread = get_ident()
+    return [
+        (ticket, seat)
+        for ticket, seat in scheduler.seated()
+        if isinstance(ticket, Ticket)
+        and ticket.thread == thread
+        and (ticket.task is None or ticket.task is current_task())
+    ]
+
+
+def current_task() -> object:
+    asyncio = sys.modules.get("asyncio")
+    return asyncio.current_task() if asyncio and asyncio._get_running_loop() else None
+
+
+def _order(device: Device) -> float:
+    return float("inf") if device.type == "cpu" else device.index

@@ -1,0 +1,59 @@
+// The paged pool's physical memory. An extent is one driver allocation: it maps whole, or not at all.
+#pragma once
+
+#include <map>
+
+#include "pool/claims.hpp"
+#include "pool/supply.hpp"
+
+namespace oakum {
+
+// Hold the supply's mutex.
+class Extents {
+ public:
+  struct Plan {
+    std::size_t room;            // How much more may be taken from the backend.
+    std::size_t largest_extent;  // To create.
+  };
+
+  explicit Extents(Supply& supply) : supply_(supply), backend_(supply.backend) {}
+
+  // Unmapped, and still held.
+  std::size_t spare_bytes() const { return spare_bytes_; }
+  bool empty() const { return mapped_.empty() && spares_.empty(); }
+
+  // Claims extents in which nothing is live, one a piece, up to at least `wanted` bytes. Returns their bytes.
+  std::size_t claim_idle(Claims& claims, std::size_t wanted, bool only_quiet, const Lane* last_to_give);
+  // Turns claimed extents into spares. Unmapping does not wait for the device, so their stamps must have passed.
+  void unmap(Claims& claims);
+  // Gives memory to every piece that has none, spares first. Does all or nothing. If the backend runs out,
+  // returns how many bytes it had granted by then.
+  std::optional<std::size_t> fill(Claims& site, Plan plan);
+  void release_spares();
+
+  // Throws unless `ranges` are exactly what is mapped.
+  void check(std::vector<Range> ranges) const;
+
+ private:
+  struct Extent {
+    std::size_t size;
+    Backend::Physical memory;
+  };
+  struct Placed {
+    Range range;
+    Backend::Physical memory;
+    bool is_new, is_mapped;
+  };
+
+  void add_spare(Extent extent);
+  void release_smallest_spare();
+  void undo(const std::vector<Placed>& placed, std::size_t held_before);
+
+  Supply& supply_;
+  Backend& backend_;
+  std::map<std::uintptr_t, Extent> mapped_;
+  std::multimap<std::size_t, Backend::Physical> spares_;
+  std::size_t spare_bytes_ = 0;
+};
+
+}  // namespace oakum

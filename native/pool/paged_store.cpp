@@ -1,0 +1,184 @@
+#include "pool/paged_store.hpp"
+
+#include <cstdlib>
+
+namespace oakum {
+namespace {
+
+// Other threads can take what a wait has set free. They have made progress, but we cannot try for ever.
+constexpr int kMostRounds = 64;
+
+double knob(const char* name, double fallback) {
+  const char* text = std::getenv(name);
+  return text ? std::atof(text) : fallback;
+}
+
+// Returns how many of the site's bytes have no memory.
+std::size_t claim_site(Claims& claims, const Heap::Site& site) {
+  Block* block = site.first;
+  for (std::uintptr_t at = site.range.address; at < site.range.end(); block = block->right) {
+    block = claims.add(block, {at, std::min(block->end(), site.range.end()) - at});
+    at = block->end();
+  }
+  return site.missing;
+}
+
+std::optional<oakum_block> serve(Lane& lane, std::size_t size) {
+  Heap& heap = lane.heap_for(size);
+  Block* block = heap.bins.search(size);
+  return block ? std::optional(lane.hand_out(heap.take(block, size))) : std::nullopt;
+}
+
+}  // namespace
+
+Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
+  Lane& lane = request.lane;
+  std::size_t most_held = kUnlimited;  // Falls when the backend grants less than it called free.
+  for (int round = 0; round < kMostRounds; ++round) {
+    const bool has_deferred = supply_.collect_deferred();
+    Step step = Step::kAgain;
+    {
+      Claims site;
+      std::unique_lock lock(lane.lock);
+      if (lane.key != request.key) return {Outcome::kLaneChanged};
+      lane.clear_shelves();
+      if (const auto block = serve(lane, request.size)) return {Outcome::kServed, *block};
+      const auto best = lane.heap_for(request.size).best_site(request.size, supply_.backend.page);
+      const std::size_t missing = best ? claim_site(site, *best) : 0;
+      lock.unlock();
+      if (!best) {
+        if (add_addresses(lane, request.size)) continue;
+        step = Step::kNoMemory;
+      } else {
+        step = map_site(request, site, missing, has_deferred, path, most_held);
+      }
+      if (step == Step::kMapped) {
+        lock.lock();
+        site.put_back_now();
+        if (lane.key != request.key) return {Outcome::kLaneChanged};
+        return {Outcome::kServed, *serve(lane, request.size)};
+      }
+    }
+    if (!path.has_turn()) {
+      path.take_turn();
+    } else if (step == Step::kNoMemory) {
+      break;
+    }
+    // Deferred blocks are the first thing worth waiting for, since they need no new pages.
+    if (has_deferred && !path.wait(supply_.timeline.now()) && step == Step::kNoMemory) break;
+  }
+  return borrow(request, path);
+}
+
+PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std::size_t missing, bool has_deferred,
+                                      SlowPath& path, std::size_t& most_held) {
+  Room room = measure_room(request.size, missing, most_held);
+  {
+    Claims idle;
+    std::size_t found = 0;
+    const auto lacking = [&](std::size_t growth) { return excess(missing, extents.spare_bytes() + found + growth); };
+    if (lacking(room.freely)) {
+      supply_.timeline.poll();
+      found += extents.claim_idle(idle, lacking(room.freely), true, &request.lane);
+    }
+    // Under another thread's capture a wait may be long, so only a real shortage is worth it.
+    while (lacking(room.above_reserve) && (lacking(room.at_all) || supply_.timeline.can_wait())) {
+      found += extents.claim_idle(idle, lacking(room.above_reserve), false, &request.lane);
+      const bool busy = !supply_.timeline.has_passed(idle.newest);
+      if (!path.has_turn() && (busy || lacking(room.at_all) || (has_deferred && lacking(room.above_reserve)))) {
+        return Step::kAgain;
+      }
+      if (lacking(room.at_all)) return has_deferred && supply_.timeline.can_wait() ? Step::kAgain : Step::kNoMemory;
+      if (!busy) break;
+      if (!path.wait(idle.newest)) return lacking(room.at_all + found) || found ? Step::kNoMemory : Step::kAgain;
+      room = measure_room(request.size, missing, most_held);  // Others may have grown meanwhile.
+    }
+    extents.unmap(idle);
+  }
+  const std::size_t unavoidable = excess(missing, extents.spare_bytes());
+  const std::optional<std::size_t> granted =
+      extents.fill(site, {std::max(room.above_reserve, unavoidable), room.largest_extent});
+  if (!granted) return Step::kMapped;
+  // The driver keeps some of what it calls free. Each refusal lowers our sights, so this comes to an end.
+  most_held = std::min(supply_.held + *granted, excess(most_held, supply_.backend.page));
+  return Step::kAgain;
+}
+
+PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t missing, std::size_t most_held) {
+  const std::size_t page = supply_.backend.page, held = supply_.held, free = supply_.backend.free_bytes();
+  const std::size_t at_all = round_down(std::min(free, excess(std::min(supply_.limit(), most_held), held)), page);
+  // By default 5% of what this pool could have, so that a card which others have filled does not make it thrash.
+  const auto& reserve = supply_.settings.reserve;
+  const std::size_t kept = reserve ? reserve->of(supply_.backend.total) : (free + held) / 20;
+  const std::size_t above_reserve = round_down(std::min(at_all, excess(free, kept)), page);
+  const auto [used, peak] = supply_.lanes.usage();
+  const std::size_t demand = std::max(peak, used + size);
+  const std::size_t comfortable = excess(demand + demand / 2 + 32 * page, held);
+  // With no way to poll, nothing becomes quiet unless we wait for it.
+  const std::size_t before_waiting = supply_.timeline.can_poll() ? above_reserve : std::min(above_reserve, comfortable);
+
+  // The driver's time goes by the extent, and the waste by the extent's size. So extents are sized by what
+  // the pool could ever hold: a fixed share of that is all that they can strand.
+  static const double a = knob("K_A", 400), b = knob("K_B", 16), c = knob("K_C", 0);
+  const std::size_t budget = held + at_all;
+  std::size_t extent = std::min(std::size_t(budget / a), std::size_t(demand / b));
+  if (c) extent = std::max(extent, std::min(std::size_t(missing / c), std::size_t(excess(budget, demand) / knob("K_D", 50))));
+  return {std::min(above_reserve, comfortable), before_waiting, at_all, std::max(round_down(extent + page / 2, page), page)};
+}
+
+bool PagedStore::add_addresses(Lane& lane, std::size_t size) {
+  Backend& backend = supply_.backend;
+  Heap& heap = lane.heap_for(size);
+  // Addresses are free, and a long range lets any block grow into its neighbours.
+  const std::size_t plenty = std::min(2 * backend.total, &heap == &lane.heaps[kSmallHeap] ? kGiB : 64 * kGiB);
+  for (const std::size_t wanted : {std::max(plenty, 2 * size), size}) {
+    const std::size_t bytes = round_up(wanted, backend.page);
+    if (const auto address = backend.reserve(bytes)) {
+      const std::lock_guard lock(lane.lock);
+      heap.add_addresses({*address, bytes});
+      return true;
+    }
+  }
+  return false;
+}
+
+// The last resort: a gap between live blocks, in the other heap or another lane.
+Outcome PagedStore::borrow(const Request& request, SlowPath& path) {
+  if (std::lock_guard lock(request.lane.lock); request.lane.graph) return {Outcome::kNoMemory};
+  for (Lane* lane : supply_.lanes.all()) {
+    for (Heap& heap : lane->heaps) {
+      Claims gap;
+      std::unique_lock lock(lane->lock);
+      Block* block = lane->is_frozen() ? nullptr : heap.bins.search(request.size);
+      if (!block) continue;
+      block = gap.add(block, {block->address, request.size});
+      lock.unlock();
+      if (!path.wait(gap.newest)) continue;
+      lock.lock();
+      gap.pieces.clear();
+      const oakum_block served = lane->hand_out(block);
+      block->shared = true;
+      return {Outcome::kServed, served};
+    }
+  }
+  return {Outcome::kNoMemory};
+}
+
+void PagedStore::release_idle(SlowPath& path) {
+  {
+    Claims idle;
+    extents.claim_idle(idle, kUnlimited, !supply_.timeline.can_wait(), nullptr);
+    if (path.wait(idle.newest)) extents.unmap(idle);
+  }
+  extents.release_spares();
+  for (Lane* lane : supply_.lanes.all()) {
+    for (Heap& heap : lane->heaps) {
+      std::unique_lock lock(lane->lock);
+      const std::vector<Range> ranges = heap.remove_empty_ranges();
+      lock.unlock();
+      for (const Range& range : ranges) supply_.backend.unreserve(range);
+    }
+  }
+}
+
+}  // namespace oakum

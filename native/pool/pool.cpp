@@ -1,0 +1,321 @@
+#include "pool/pool.hpp"
+
+#include <utility>
+
+#include "core/error.hpp"
+
+namespace oakum {
+namespace {
+
+Timeline& timeline_of(Gpu* gpu) {
+  static auto* host = new Timeline;
+  return gpu ? gpu->timeline : *host;
+}
+
+// Lanes are never deleted and keys never reused, so a stale entry is only a miss.
+struct RecentRoute {
+  const Pool* pool;
+  Pool::Route route;
+};
+thread_local RecentRoute recent_routes[16];
+
+RecentRoute& recent_slot(StreamKey key) { return recent_routes[key % std::size(recent_routes)]; }
+
+[[noreturn]] void refuse_freed_block() { refuse("This block has already been freed."); }
+
+}  // namespace
+
+// The GPU's context, if there is a GPU.
+class Pool::Session {
+ public:
+  explicit Session(Pool& pool) {
+    if (pool.gpu) scope_.emplace(pool.gpu->context);
+  }
+
+ private:
+  std::optional<Context::Scope> scope_;
+};
+
+Pool::Pool(int device_, std::unique_ptr<Backend> backend, Gpu* gpu_)
+    : device(device_),
+      gpu(gpu_),
+      alerts_(gpu ? gpu->context.alerts : no_alerts_),
+      timeline_(timeline_of(gpu)),
+      backend_(std::move(backend)),
+      lanes_(*this, timeline_, backend_->page),
+      supply_{*backend_, timeline_, lanes_} {}
+
+void Pool::reconfigure() {
+  std::unique_lock registry(registry_mutex());  // So that of two changes, the later is applied last.
+  const Settings settings = is_pinned() ? Settings{.pool = PoolKind::kRound, .limit{}, .reserve{}} : settings_of(device);
+  const PoolKind kind = settings.pool.value_or(backend_->has_pages ? PoolKind::kPaged : PoolKind::kNaive);
+  if (kind == PoolKind::kPaged && !backend_->has_pages) {
+    refuse("pool cannot be \"paged\" on ", device_name(device),
+           ", which has no virtual memory management. Use \"naive\" or \"round\".");
+  }
+  std::unique_lock lock(supply_.mutex);
+  supply_.settings = settings;
+  kind_ = kind;
+  choose_path();
+}
+
+// Above a lowered limit even cached blocks must not be handed out, so every request goes the slow way.
+void Pool::choose_path() {
+  const bool fast = kind_ == PoolKind::kPaged && supply_.held <= supply_.limit();
+  const std::size_t below = fast ? backend_->total : 0;
+  if (fast_below_ != below) fast_below_ = below;
+}
+
+Pool::Route Pool::recent_route(void* stream) {
+  if (!gpu || alerted()) return {};
+  const DriverVisit visit(device);
+  const cu::Api& api = gpu->context.api;
+  int status = cu::kCaptureStatusNone;
+  cu::Api::Id id = 0;
+  if (api.StreamIsCapturing(static_cast<cu::Stream>(stream), &status) != cu::kSuccess ||
+      status != cu::kCaptureStatusNone || api.StreamGetId(static_cast<cu::Stream>(stream), &id) != cu::kSuccess) {
+    return {};
+  }
+  const RecentRoute& recent = recent_slot(id);
+  return recent.pool == this && recent.route.key == id ? recent.route : Route{};
+}
+
+StreamIdentity Pool::identify(void* stream) {
+  if (gpu) return gpu->captures.identify(static_cast<cu::Stream>(stream));
+  if (!is_legacy(stream)) refuse("Memory on the CPU has no streams, unless it is pinned.");
+  return {};
+}
+
+Pool::Route Pool::route_to(void* stream) {
+  const Session session(*this);
+  const StreamIdentity identity = identify(stream);
+  // The per-thread handle means another stream in each thread, so it is looked up every time.
+  return identity.graph || is_per_thread(stream) ? Route{} : Route{&lanes_.lane_for(identity), identity.key};
+}
+
+oakum_block Pool::allocate(std::size_t size, void* stream) {
+  const Session session(*this);
+  StreamIdentity identity = identify(stream);
+  if (size == 0) return {};
+  if (size > backend_->total) fail_for_memory(size);
+  if (gpu && alerted()) gpu->captures.in_progress();  // Clears the alert once a capture has ended.
+  // Any stream may copy to or from pinned memory, and so may the host. It has one lane, and is always shared.
+  const StreamIdentity given = is_pinned() ? std::exchange(identity, {}) : identity;
+
+  for (bool made_room = false;;) {
+    Lane& lane = lanes_.lane_for(identity);
+    if (!identity.graph) recent_slot(identity.key) = {this, {&lane, identity.key}};
+    const Outcome outcome = allocate_in(lane, identity.key, size);
+    if (outcome.verdict == Outcome::kServed) {
+      if (is_pinned() && given.graph) record_stream(outcome.block, stream);
+      return outcome.block;
+    }
+    if (outcome.verdict == Outcome::kLaneChanged) continue;
+    if (std::exchange(made_room, true) || !make_room || !make_room(device)) fail_for_memory(size);
+  }
+}
+
+Outcome Pool::allocate_in(Lane& lane, StreamKey key, std::size_t size) {
+  SlowPath path(supply_);
+  const OnExit reconsider([&] { choose_path(); });
+  tidy();
+  const PoolKind kind = kind_;
+  const bool paged = kind == PoolKind::kPaged;
+  const Request request{lane, key, size_class(kind, supply_.settings, size)};
+  if (supply_.held > supply_.limit()) release_idle(path);
+  // A doomed request should not cost everybody their cache.
+  if (supply_.held + request.size > supply_.limit() && lanes_.usage().used + request.size > supply_.limit()) {
+    return {Outcome::kNoMemory};
+  }
+
+  const auto attempt = [&] { return paged ? paged_.allocate(request, path) : plain_.allocate(request, path); };
+  Outcome outcome = attempt();
+  if (outcome.verdict == Outcome::kNoMemory && !(paged ? plain_.empty() : paged_.extents.empty())) {
+    release_idle(path);  // What an earlier kind of pool has left.
+    outcome = attempt();
+  }
+  if (outcome.verdict == Outcome::kServed) {
+    Block* block = static_cast<Block*>(outcome.block.opaque);
+    Lane& owner = Lane::of(block);
+    std::unique_lock lock(owner.lock);
+    block->shared |= is_pinned() || kind == PoolKind::kNone;
+    const bool above_allowance = owner.used > owner.allowance;
+    lock.unlock();
+    if (above_allowance) lanes_.usage(&owner);
+  }
+  return outcome;
+}
+
+void Pool::tidy() {
+  if (!gpu) return;
+  const std::uint64_t generation = gpu->context.generation();
+  if (std::exchange(generation_, generation) != generation) plain_.forget_everything();
+  graph_holds_.collect(timeline_);
+}
+
+void Pool::fail_for_memory(std::size_t size) {
+  std::unique_lock lock(supply_.mutex);
+  const std::size_t limit = supply_.limit();
+  const std::size_t rounded = size > backend_->total      ? size
+                              : kind_ == PoolKind::kPaged ? round_up(size, backend_->page)
+                                                          : size_class(kind_, supply_.settings, size);
+  lock.unlock();
+  const std::string what = join("Cannot allocate ", format_size(size), is_pinned() ? " of pinned host memory" : "",
+                                " on ", device_name(device));
+  if (rounded > std::min(limit, backend_->total)) {
+    const std::string rounding = size > std::min(limit, backend_->total) ? "" : join(", rounded up to ", format_size(rounded));
+    if (limit < backend_->total) {
+      fail(OAKUM_TOO_LARGE, device, what, rounding, ": its limit is ", format_size(limit),
+           ". Ask for less, or raise the limit.");
+    }
+    fail(OAKUM_TOO_LARGE, device, what, rounding, ": it has ", format_size(backend_->total), " in all. Ask for less.");
+  }
+  const Figures now = figures();
+  const std::size_t free = backend_->free_bytes();
+  const bool limited = excess(limit, now.used + now.cached) < free;
+  fail(OAKUM_OUT_OF_MEMORY, device, what, ": ", format_size(now.used), " is in use",
+       limited ? join(" under a limit of ", format_size(limit))
+               : join(" in the pool, and ", format_size(free), " of ", format_size(backend_->total), " is free"),
+       now.cached ? join(", with ", format_size(now.cached), " cached that cannot serve it") : "",
+       timeline_.can_wait() ? "" : " while a CUDA graph is being captured",
+       limited ? ". Free some memory, or raise the limit." : ". Free some memory, or ask for less.");
+}
+
+void Pool::free(const oakum_block& freed) {
+  Block* block = static_cast<Block*>(freed.opaque);
+  Lane& lane = Lane::of(block);
+  Pool& pool = lane.pool;
+  if (pool.alerts_ & Context::kForked) return;  // It is the parent's, and so may be the lane's lock.
+
+  // A free cannot fail. With a dead context or a closed driver, nothing will use the memory again anyway.
+  const auto with_driver = [&](auto step) {
+    try {
+      const Session session(pool);
+      step();
+    } catch (const Error&) {
+    }
+  };
+  std::vector<GraphGone> graphs;
+  std::unique_lock lock(lane.lock);
+  if (!is_live(freed)) refuse_freed_block();
+  if (pool.alerts_ & Context::kCapturing) {
+    const cu::Stream stream = lane.handle;
+    const GraphGone own_graph = lane.graph;  // Which already holds the whole lane.
+    lock.unlock();
+    with_driver([&] { graphs = pool.gpu->captures.graphs_near(stream); });
+    std::erase(graphs, own_graph);
+    for (const GraphGone& graph : graphs) pool.graph_holds_.add(block, graph);
+    lock.lock();
+    if (!is_live(freed)) refuse_freed_block();
+  }
+
+  const bool is_own = lane.is_own(block) || !pool.gpu;
+  const bool uncached = block->home == kPlain && pool.kind_ == PoolKind::kNone;
+  lane.used -= block->size;
+  block->stamp = pool.timeline_.now();
+  if (block->recorded || !graphs.empty()) {
+    block->state = Block::kInGraph;
+  } else if (is_own) {
+    lane.put(block);
+  } else {
+    lane.defer(block);
+  }
+  lock.unlock();
+  if (uncached) with_driver([&] { pool.empty_cache(); });
+}
+
+void Pool::record_stream(const oakum_block& live, void* stream) {
+  check_usable(live);
+  Block* block = static_cast<Block*>(live.opaque);
+  Lane& lane = Lane::of(block);
+  const Session session(lane.pool);
+  const StreamIdentity identity = lane.pool.identify(stream);
+  if (identity.graph) lane.pool.graph_holds_.add(block, identity.graph);
+  const std::lock_guard lock(lane.lock);
+  if (!is_live(live)) refuse_freed_block();
+  block->recorded |= identity.graph != nullptr;
+  block->shared |= block->recorded || identity.key != lane.key;
+}
+
+bool Pool::check_usable(const oakum_block& live) {
+  Block* block = static_cast<Block*>(live.opaque);
+  Lane& lane = Lane::of(block);
+  Pool& pool = lane.pool;
+  const Session session(pool);
+  const std::lock_guard supply_lock(pool.supply_.mutex);
+  pool.tidy();
+  const std::lock_guard lock(lane.lock);
+  if (!is_live(live)) refuse_freed_block();
+  if (block->size == 0) {
+    fail(OAKUM_CONTEXT_LOST, pool.gpu->context.index, "This memory was lost when another library reset ",
+         device_name(pool.gpu->context.index), ". Allocate it again.");
+  }
+  return lane.key == kLegacyKey && !block->shared;
+}
+
+bool Pool::share(const oakum_block& live) {
+  const bool only_legacy = check_usable(live);
+  Block* block = static_cast<Block*>(live.opaque);
+  const std::lock_guard lock(Lane::of(block).lock);
+  block->shared |= Lane::of(block).pool.gpu != nullptr;
+  return only_legacy;
+}
+
+void Pool::release_idle(SlowPath& path) {
+  path.take_turn();
+  if (supply_.collect_deferred() && timeline_.can_wait() && path.wait(timeline_.now())) supply_.collect_deferred();
+  paged_.release_idle(path);
+  plain_.release_idle(path);
+}
+
+std::size_t Pool::empty_cache() {
+  if (supply_.held == 0) return 0;
+  const Session session(*this);
+  SlowPath path(supply_);
+  const OnExit reconsider([&] { choose_path(); });
+  tidy();
+  path.take_turn();
+  const std::size_t before = supply_.released;
+  release_idle(path);
+  return supply_.released - before;
+}
+
+Pool::Figures Pool::figures() {
+  const auto [used, peak] = lanes_.usage();
+  return {used, excess(supply_.held, used), peak};
+}
+
+std::size_t Pool::limit() {
+  const std::lock_guard lock(supply_.mutex);
+  return supply_.limit();
+}
+
+std::size_t Pool::free_bytes() {
+  const Session session(*this);
+  return backend_->free_bytes();
+}
+
+void Pool::check() {
+  SlowPath path(supply_);
+  path.take_turn();
+  std::vector<Range> mapped;
+  std::size_t backed = paged_.extents.spare_bytes();
+  for (Lane* lane : lanes_.all()) {
+    const std::lock_guard lock(lane->lock);
+    backed += lane->check(mapped);
+  }
+  paged_.extents.check(std::move(mapped));
+  if (backed != supply_.held) fail(OAKUM_DRIVER_ERROR, device, "The pool is corrupt: it has lost track of memory.");
+}
+
+void Pool::lock_everything() {
+  supply_.mutex.lock();
+  lanes_.lock_everything();
+}
+
+void Pool::unlock_everything() {
+  lanes_.unlock_everything();
+  supply_.mutex.unlock();
+}
+
+}  // namespace oakum

@@ -36,7 +36,6 @@ inline constexpr Result kStreamCaptureWrongThread = 908;
 inline constexpr int kAttributeMultiprocessorCount = 16;
 inline constexpr int kAttributePciBusId = 33;
 inline constexpr int kAttributeUnifiedAddressing = 41;
-inline constexpr int kAttributeMax = 148;
 
 inline constexpr int kCaptureStatusInvalidated = 2;
 inline constexpr int kCaptureModeGlobal = 0;

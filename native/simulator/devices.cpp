@@ -77,8 +77,8 @@ int attribute_of(const Card& card, int attribute) {
     case kAttributePosixFileDescriptor:
       return config().virtual_memory;
     default:
-      require(attribute > 0 && attribute < kAttributeMax);
-      return 0;
+      require(attribute > 0);
+      return 0;  // For most attributes this means a feature that is absent.
   }
 }
 

@@ -30,7 +30,7 @@ def library():
 
 
 def status(function, *arguments):
-    """Calls the exported symbol and returns its code. Integers go as 64 bits, which suits narrower ones too."""
+    """Calls the exported symbol and returns its code. Integers go as 64 bits, which suits narrower ones."""
     wide = [ctypes.c_uint64(value) if isinstance(value, int) else value for value in arguments]
     return getattr(library(), function)(*wide)
 
@@ -41,7 +41,7 @@ def call(function, *arguments):
 
 
 def get(function, *arguments):
-    """Calls with ``...`` standing for each integer or handle that the function gives back, and returns those."""
+    """Calls with ``...`` in place of each integer or handle that comes back, and returns those."""
     values = [ctypes.c_uint64() if value is ... else None for value in arguments]
     call(function, *(a if v is None else ctypes.byref(v) for a, v in zip(arguments, values, strict=True)))
     results = [value.value for value in values if value is not None]

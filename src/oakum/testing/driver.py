@@ -1,4 +1,4 @@
-"""The driver through ctypes. Going round Oakum's core makes trouble come from outside, as real trouble does."""
+"""The driver through ctypes. It goes round Oakum's core, because real trouble comes from outside too."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,6 @@ from collections.abc import Iterator
 
 from oakum import _native
 from oakum.core.errors import ContextLost, NoDevice, OakumError, OutOfMemory, Unavailable
-from oakum.devices.device import usable
 
 OUT_OF_MEMORY = 2
 
@@ -81,6 +80,8 @@ class Gpu:
 
 
 def current_gpu(helper: str) -> Gpu:
+    from oakum.devices.device import usable  # The launcher loads this package, and needs no devices.
+
     device = usable(None)
     if device.type == "cpu":
         raise NoDevice(

@@ -10,7 +10,6 @@ from typing import NoReturn
 from oakum import _native
 from oakum.core.errors import Unavailable
 from oakum.core.sizes import parse_size
-from oakum.devices.device import total_memory, usable
 from oakum.testing.driver import OUT_OF_MEMORY, Gpu, current_gpu, status
 
 PAGE = 2 << 20
@@ -56,7 +55,8 @@ def hog(leave: int | str = 0) -> Iterator[None]:
     Memory that a pool has cached is not free: call ``empty_cache()`` first to squeeze that too.
     """
     gpu = current_gpu("hog")
-    spared = parse_size("leave", leave, total_memory(usable(None)))
+    gpu.call("cuInit", 0)
+    spared = parse_size("leave", leave, gpu.get("cuDeviceTotalMem_v2", gpu.index))
     taken: list[int] = []
     with gpu.retained() as context:
         try:
@@ -71,11 +71,11 @@ def hog(leave: int | str = 0) -> Iterator[None]:
 
 
 def _take_memory(gpu: Gpu, spared: int, taken: list[int]) -> None:
-    free, total, address = ctypes.c_uint64(), ctypes.c_uint64(), ctypes.c_uint64()
+    total, address = ctypes.c_uint64(), ctypes.c_uint64()
     most = sys.maxsize
     while True:
-        gpu.call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
-        pages = min((free.value - spared) // PAGE, most)
+        free = gpu.get("cuMemGetInfo_v2", ctypes.byref(total))
+        pages = min((free - spared) // PAGE, most)
         if pages <= 0:
             return
         code = status("cuMemAlloc_v2", ctypes.byref(address), pages * PAGE)

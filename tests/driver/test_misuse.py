@@ -61,7 +61,8 @@ MISTAKES = {
         BUSY,
     ),
     "replay over unmapped memory": (
-        "with Graph(stream) as graph: fill(mapped, 0, 1, stream)\ncall('cuMemUnmap', mapped, PAGE); graph.launch()",
+        "with Graph(stream) as graph: fill(mapped, 0, 1, stream)\n"
+        "call('cuMemUnmap', mapped, PAGE); graph.launch()",
         "cuGraphLaunch",
         "freed or unmapped",
     ),

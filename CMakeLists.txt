@@ -19,6 +19,7 @@ endif()
 set(OAKUM_WARNINGS -Wall -Wextra -Wshadow)
 
 find_package(Threads REQUIRED)
+enable_testing()
 
 add_subdirectory(native/simulator)
 add_subdirectory(native)

@@ -24,6 +24,10 @@ TextsByDevice& chosen() {
   return *texts;
 }
 
+const Texts& texts_of(const TextsByDevice& texts, int device) {
+  return texts.at(texts.contains(device) ? device : OAKUM_ALL_DEVICES);
+}
+
 PoolKind parse_pool(const std::string& label, const std::string& text) {
   const std::string word = tidied(text);
   if (word == "paged") return PoolKind::kPaged;
@@ -108,7 +112,8 @@ Settings parse(const Texts& texts) {
 
 }  // namespace
 
-void change_settings(int device, const SettingChanges& changes) {
+void change_settings(int device, const SettingChanges& changes,
+ const std::function<void(int device, const Settings&)>& check) {
   const std::lock_guard lock(registry_mutex());
   TextsByDevice next = chosen();
   next.try_emplace(device, next[OAKUM_ALL_DEVICES]);
@@ -125,12 +130,15 @@ void change_settings(int device, const SettingChanges& changes) {
     }
     parse(texts);
   }
+  for (int index = OAKUM_CPU; index < kMaxGpus; ++index) {
+    if (device == OAKUM_ALL_DEVICES || index == device) check(index, parse(texts_of(next, index)));
+  }
   chosen() = std::move(next);
 }
 
 Settings settings_of(int device) {
   const std::lock_guard lock(registry_mutex());
-  return parse(chosen().at(chosen().contains(device) ? device : OAKUM_ALL_DEVICES));
+  return parse(texts_of(chosen(), device));
 }
 
 }  // namespace oakum

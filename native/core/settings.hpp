@@ -1,6 +1,7 @@
 // What configure() and the OAKUM_* variables set. A call wins over a variable.
 #pragma once
 
+#include <functional>
 #include <map>
 #include <optional>
 #include <string>
@@ -24,8 +25,9 @@ struct Settings {
 // By name. No value restores the default.
 using SettingChanges = std::map<std::string, std::optional<std::string>>;
 
-// For a device or OAKUM_ALL_DEVICES. Changes nothing unless all of it is valid.
-void change_settings(int device, const SettingChanges& changes);
+// For a device or OAKUM_ALL_DEVICES. Changes nothing if any of it is invalid, or if `check` throws.
+void change_settings(int device, const SettingChanges& changes,
+                     const std::function<void(int device, const Settings&)>& check);
 Settings settings_of(int device);
 
 }  // namespace oakum

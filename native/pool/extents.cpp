@@ -68,6 +68,7 @@ void Extents::release_spares() {
 
 std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
   const std::size_t held_before = supply_.held;
+  std::size_t asked_for = held_before;
   std::vector<Placed> placed;
   const auto place = [&](Range rest) {
     if (auto spare = spares_.upper_bound(rest.size); spare != spares_.begin()) {
@@ -79,6 +80,7 @@ std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
       const std::size_t size = std::min(rest.size, plan.largest_extent);
       // Any spares that are left are too long for the gap, so one is traded for shorter ones.
       while (supply_.held + size > held_before + plan.room && !spares_.empty()) release_smallest_spare();
+      asked_for = supply_.held + size;
       const std::optional<Backend::Physical> memory = backend_.create(size);
       if (!memory) return false;
       supply_.held += size;
@@ -91,9 +93,8 @@ std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
     for (const auto [block, has_memory] : site.pieces) {
       for (std::uintptr_t at = block->address; !has_memory && at < block->end(); at = placed.back().range.end()) {
         if (place({at, block->end() - at})) continue;
-        const std::size_t granted = excess(supply_.held, held_before);
         undo(std::exchange(placed, {}), held_before);
-        return granted;
+        return asked_for;
       }
     }
   } catch (...) {

@@ -27,7 +27,7 @@ class Extents {
   // Turns claimed extents into spares. Unmapping does not wait for the device, so their stamps must have passed.
   void unmap(Claims& claims);
   // Gives memory to every piece that has none, spares first. Does all or nothing. If the backend runs out,
-  // returns how many bytes it had granted by then.
+  // returns how many bytes the pool would have held had it not.
   std::optional<std::size_t> fill(Claims& site, Plan plan);
   void release_spares();
 

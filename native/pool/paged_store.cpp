@@ -83,6 +83,7 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
     }
     // Under another thread's capture a wait may be long, so only a real shortage is worth it.
     while (lacking(room.above_reserve) && (lacking(room.at_all) || supply_.timeline.can_wait())) {
+      const bool must_wait = lacking(room.at_all);
       found += extents.claim_idle(idle, lacking(room.above_reserve), false, &request.lane);
       const bool busy = !supply_.timeline.has_passed(idle.newest);
       if (!path.has_turn() && (busy || lacking(room.at_all) || (has_deferred && lacking(room.above_reserve)))) {
@@ -90,17 +91,17 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
       }
       if (lacking(room.at_all)) return has_deferred && supply_.timeline.can_wait() ? Step::kAgain : Step::kNoMemory;
       if (!busy) break;
-      if (!path.wait(idle.newest)) return lacking(room.at_all + found) || found ? Step::kNoMemory : Step::kAgain;
+      if (!path.wait(idle.newest)) return must_wait ? Step::kNoMemory : Step::kAgain;
       room = measure_room(request.size, missing, most_held);  // Others may have grown meanwhile.
     }
     extents.unmap(idle);
   }
   const std::size_t unavoidable = excess(missing, extents.spare_bytes());
-  const std::optional<std::size_t> granted =
+  const std::optional<std::size_t> refused =
       extents.fill(site, {std::max(room.above_reserve, unavoidable), room.largest_extent});
-  if (!granted) return Step::kMapped;
+  if (!refused) return Step::kMapped;
   // The driver keeps some of what it calls free. Each refusal lowers our sights, so this comes to an end.
-  most_held = std::min(supply_.held + *granted, excess(most_held, supply_.backend.page));
+  most_held = excess(std::min(*refused, most_held), supply_.backend.page);
   return Step::kAgain;
 }
 

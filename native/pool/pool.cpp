@@ -23,6 +23,13 @@ RecentRoute& recent_slot(StreamKey key) { return recent_routes[key % std::size(r
 
 [[noreturn]] void refuse_freed_block() { refuse("This block has already been freed."); }
 
+void check_backend(int device, const Backend& backend, const Settings& settings) {
+  if (settings.pool == PoolKind::kPaged && !backend.has_pages) {
+    refuse("pool cannot be \"paged\" on ", device_name(device),
+           ", which has no virtual memory management. Use \"naive\" or \"round\".");
+  }
+}
+
 }  // namespace
 
 // The GPU's context, if there is a GPU.
@@ -45,18 +52,22 @@ Pool::Pool(int device_, std::unique_ptr<Backend> backend, Gpu* gpu_)
       lanes_(*this, timeline_, backend_->page),
       supply_{*backend_, timeline_, lanes_} {}
 
-void Pool::reconfigure() {
-  std::unique_lock registry(registry_mutex());  // So that of two changes, the later is applied last.
-  const Settings settings = is_pinned() ? Settings{.pool = PoolKind::kRound, .limit{}, .reserve{}} : settings_of(device);
-  const PoolKind kind = settings.pool.value_or(backend_->has_pages ? PoolKind::kPaged : PoolKind::kNaive);
-  if (kind == PoolKind::kPaged && !backend_->has_pages) {
-    refuse("pool cannot be \"paged\" on ", device_name(device),
-           ", which has no virtual memory management. Use \"naive\" or \"round\".");
-  }
-  std::unique_lock lock(supply_.mutex);
+Settings Pool::settings_for(int device, const Backend& backend, const Gpu* gpu) {
+  if (gpu && device == OAKUM_CPU) return {.pool = PoolKind::kRound, .limit{}, .reserve{}};
+  const Settings settings = settings_of(device);
+  check_backend(device, backend, settings);
+  return settings;
+}
+
+void Pool::check_settings(const Settings& settings) const { check_backend(device, *backend_, settings); }
+
+bool Pool::adopt(const Settings& settings) {
+  const std::lock_guard lock(supply_.mutex);
   supply_.settings = settings;
-  kind_ = kind;
+  const PoolKind kind = settings.pool.value_or(backend_->has_pages ? PoolKind::kPaged : PoolKind::kNaive);
+  const bool changed_kind = kind_.exchange(kind) != kind;
   choose_path();
+  return changed_kind || supply_.held > supply_.limit();
 }
 
 // Above a lowered limit even cached blocks must not be handed out, so every request goes the slow way.
@@ -283,6 +294,11 @@ std::size_t Pool::empty_cache() {
 Pool::Figures Pool::figures() {
   const auto [used, peak] = lanes_.usage();
   return {used, excess(supply_.held, used), peak};
+}
+
+bool Pool::context_changed_since(std::uint64_t generation) {
+  const Session session(*this);
+  return gpu && gpu->context.generation() != generation;
 }
 
 std::size_t Pool::limit() {

@@ -82,8 +82,12 @@ class Pool {
 
   // Returns the bytes released. During a graph capture, only those that need no waiting.
   std::size_t empty_cache();
-  // Takes up changed settings.
-  void reconfigure();
+  // Those that a new pool starts with. Throws if it could not work with them.
+  static Settings settings_for(int device, const Backend& backend, const Gpu* gpu);
+  void check_settings(const Settings& settings) const;
+  // Returns whether the cache should now be emptied.
+  bool adopt(const Settings& settings);
+  bool context_changed_since(std::uint64_t generation);
   Figures figures();
   std::size_t limit();
   std::size_t free_bytes();

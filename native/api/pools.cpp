@@ -1,0 +1,164 @@
+#include "api/pools.hpp"
+
+#include <pthread.h>
+
+#include "core/error.hpp"
+
+namespace oakum {
+
+std::atomic<Pool*> detail::pools[kMaxGpus + 1];
+
+namespace {
+
+std::atomic<Pool*> pinned_pools[kMaxGpus];
+
+// The host's pool goes on working in a forked child, so no thread may be inside it at the fork.
+void protect_host_pool_from_fork() {
+  pthread_atfork(
+      [] {
+        registry_mutex().lock();
+        existing_pool(OAKUM_CPU)->lock_everything();
+      },
+      [] {
+        existing_pool(OAKUM_CPU)->unlock_everything();
+        registry_mutex().unlock();
+      },
+      [] { existing_pool(OAKUM_CPU)->unlock_everything(); });
+}
+
+// Returns whether this call made it.
+bool make_pool(std::atomic<Pool*>& slot, int device, std::unique_ptr<Backend> backend, Gpu* gpu) {
+  const std::lock_guard lock(registry_mutex());
+  if (slot) return false;
+  const Settings settings = Pool::settings_for(device, *backend, gpu);  // Throws before a lane is spent on it.
+  auto* pool = new Pool(device, std::move(backend), gpu);
+  pool->adopt(settings);
+  if (device != OAKUM_CPU) pool->make_room = [](int index) { return HandleLibrary::destroy_idle(Gpu::at(index)); };
+  slot = pool;
+  return true;
+}
+
+// A forked child has its parent's records of the GPUs, and none of the memory.
+std::vector<Pool*> pools_counted_under(int device) {
+  std::vector<Pool*> found{existing_pool(device)};
+  if (device == OAKUM_CPU) found.insert(found.end(), std::begin(pinned_pools), std::end(pinned_pools));
+  std::erase_if(found, [](Pool* pool) { return !pool || (pool->gpu && forked_from_driver()); });
+  return found;
+}
+
+std::size_t destroy_idle_handles(Gpu& gpu) {
+  if (!HandleLibrary::any_idle(gpu)) return 0;
+  Pool& pool = pool_of(gpu.context.index);
+  const std::size_t before = pool.free_bytes();
+  return HandleLibrary::destroy_idle(gpu) ? excess(pool.free_bytes(), before) : 0;
+}
+
+}  // namespace
+
+Pool& pool_of(int device) {
+  if (Pool* pool = existing_pool(device)) return *pool;
+  if (device != OAKUM_CPU) {
+    Gpu& gpu = Gpu::at(device);
+    make_pool(detail::pools[device + 1], device, gpu_backend(gpu.context), &gpu);
+  } else if (make_pool(detail::pools[0], device, host_backend(), nullptr)) {
+    protect_host_pool_from_fork();
+  }
+  return *existing_pool(device);
+}
+
+Pool& pinned_pool_of(int index) {
+  Gpu& gpu = Gpu::at(index);
+  if (!pinned_pools[index]) make_pool(pinned_pools[index], OAKUM_CPU, pinned_backend(gpu.context), &gpu);
+  return *pinned_pools[index];
+}
+
+void configure(int device, const SettingChanges& changes) {
+  if (device < OAKUM_ALL_DEVICES) refuse("Unknown device ", device, ".");
+  std::vector<Pool*> pools;
+  std::unique_lock lock(registry_mutex());  // So that of two changes, the later is adopted last.
+  for (Pool* pool : detail::pools) {
+    const bool concerned = pool && (device == OAKUM_ALL_DEVICES || device == pool->device);
+    if (concerned && !(pool->gpu && forked_from_driver())) pools.push_back(pool);
+  }
+  change_settings(device, changes, [&](int index, const Settings& settings) {
+    for (Pool* pool : pools) {
+      if (index == pool->device) pool->check_settings(settings);
+    }
+  });
+  std::erase_if(pools, [](Pool* pool) { return !pool->adopt(settings_of(pool->device)); });
+  lock.unlock();
+  for (Pool* pool : pools) pool->empty_cache();
+}
+
+Pool::Figures figures_of(int device) {
+  Pool::Figures sum{};
+  for (Pool* pool : pools_counted_under(device)) {
+    const Pool::Figures part = pool->figures();
+    sum = {sum.used + part.used, sum.cached + part.cached, sum.peak + part.peak};
+  }
+  return sum;
+}
+
+std::size_t empty_cache(int device) {
+  if (device < OAKUM_ALL_DEVICES) refuse("Unknown device ", device, ".");
+  std::size_t released = 0;
+  if (device == OAKUM_ALL_DEVICES) {
+    for (int index = OAKUM_CPU; index < kMaxGpus; ++index) released += empty_cache(index);
+    return released;
+  }
+  // What a dead context holds can never be given back, and that must not stop the other devices' cleaning.
+  const auto unless_lost = [&](auto step) {
+    try {
+      released += step();
+    } catch (const Error& error) {
+      if (error.status != OAKUM_CONTEXT_LOST) throw;
+    }
+  };
+  for (Pool* pool : pools_counted_under(device)) unless_lost([&] { return pool->empty_cache(); });
+  if (Gpu* gpu = Gpu::if_known(device); gpu && !forked_from_driver()) {
+    unless_lost([&] { return destroy_idle_handles(*gpu); });
+  }
+  return released;
+}
+
+HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream) {
+  if (device == OAKUM_CPU) {
+    fail(OAKUM_NO_DEVICE, device, "A ", library.recipe.name, " handle needs a GPU, and the current device is the CPU.");
+  }
+  try {
+    return library.borrow(Gpu::at(device), stream);
+  } catch (const Error& error) {
+    if (error.status != OAKUM_OUT_OF_MEMORY) throw;
+  }
+  empty_cache(device);
+  return library.borrow(Gpu::at(device), stream);
+}
+
+bool check_resettable(int index) {
+  Gpu* gpu = Gpu::if_active(index);
+  if (!gpu) return false;
+  if (gpu->context.fault()) gpu->context.throw_if_lost();
+  const auto in_use = [&](const auto&... cause) {
+    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": ", cause...);
+  };
+  for (Pool* pool : {existing_pool(index), pinned_pools[index].load()}) {
+    if (const std::size_t used = pool ? pool->figures().used : 0) {
+      in_use(format_size(used), " of ", pool->device == index ? "" : "pinned ", "buffers are live. Free them first.");
+    }
+  }
+  if (const std::size_t count = HandleShelf::on_loan(index)) {
+    in_use(count, count == 1 ? " handle is" : " handles are", " still borrowed.");
+  }
+  return true;
+}
+
+void reset(int index, bool force) {
+  if (!check_resettable(index)) return;
+  Gpu& gpu = Gpu::at(index);
+  gpu.finish_work("reset the device");
+  empty_cache(index);
+  if (Pool* pinned = pinned_pools[index]) pinned->empty_cache();
+  gpu.context.destroy(force);
+}
+
+}  // namespace oakum

@@ -1,0 +1,73 @@
+#include "api/thread_device.hpp"
+
+#include <cstdlib>
+#include <utility>
+
+#include "core/error.hpp"
+#include "core/text.hpp"
+#include "driver/description.hpp"
+#include "driver/gpu.hpp"
+
+namespace oakum {
+namespace {
+
+thread_local int chosen = kUnchosen;
+std::atomic<int> process_default{kUnchosen};
+
+Binding make_current(Context& context, cu::Context wanted) {
+  cu::Context earlier = nullptr;
+  context.check(context.api.CtxGetCurrent(&earlier), "cuCtxGetCurrent");
+  if (earlier != wanted) context.check(context.api.CtxSetCurrent(wanted), "cuCtxSetCurrent");
+  return {std::exchange(chosen, context.index), true, earlier};
+}
+
+int first_default() {
+  const char* named = std::getenv("OAKUM_DEVICE");
+  if (!named || tidied(named).empty()) return describe_driver().gpu_count > 0 ? 0 : OAKUM_CPU;
+  try {
+    return parse_device(named);
+  } catch (const Error& error) {
+    refuse("OAKUM_DEVICE: ", error.what());
+  }
+}
+
+}  // namespace
+
+std::optional<Binding> try_bind_thread(int device) {
+  if (device == OAKUM_CPU) return Binding{std::exchange(chosen, device), false, nullptr};
+  Gpu* gpu = Gpu::if_known(device);
+  if (!gpu) return {};
+  const DriverVisit visit(device);
+  const cu::Context context = gpu->context.handle_if_ready();
+  return context ? std::optional(make_current(gpu->context, context)) : std::nullopt;
+}
+
+Binding bind_thread(int device) {
+  if (const auto binding = try_bind_thread(device)) return *binding;
+  Context& context = Gpu::at(device).context;
+  const DriverVisit visit(device);
+  return make_current(context, context.handle());
+}
+
+void restore_thread(const Binding& earlier) {
+  chosen = earlier.device;
+  if (!earlier.changed_context) return;
+  try {
+    const DriverVisit visit(earlier.device);
+    cu::Context current = nullptr;
+    load_driver().CtxGetCurrent(&current);
+    if (current != earlier.context) load_driver().CtxSetCurrent(earlier.context);
+  } catch (const Error&) {  // The process has forked or begun to exit since, and has no context to restore.
+  }
+}
+
+int default_device() { return process_default.load(std::memory_order_relaxed); }
+void set_default_device(int device) { process_default = device; }
+
+int thread_device() {
+  if (chosen != kUnchosen) return chosen;
+  if (int unset = default_device(); unset == kUnchosen) process_default.compare_exchange_strong(unset, first_default());
+  return process_default;
+}
+
+}  // namespace oakum

@@ -1,0 +1,163 @@
+// Lends a Buffer to other libraries: by the buffer protocol, the CUDA array interface and DLPack.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+
+#include "core/text.hpp"
+#include "python/buffer.hpp"
+
+namespace oakum::python {
+namespace {
+
+using namespace nb::literals;
+using Pair = std::pair<int, int>;
+
+constexpr int kDlpackCpu = 1, kDlpackCuda = 2;
+
+// DLPack's binary layouts, for a row of bytes.
+struct Row {
+  void* data;
+  std::int32_t device_type, device_index, dimensions = 1;
+  std::uint8_t type_code = 1, bits = 8;
+  std::uint16_t lanes = 1;
+  std::int64_t *shape, *strides;
+  std::uint64_t offset = 0;
+};
+
+struct Unversioned {
+  static constexpr const char* kName = "dltensor";
+  Row row;
+  void* owner;
+  void (*deleter)(Unversioned*);
+};
+
+struct Versioned {
+  static constexpr const char* kName = "dltensor_versioned";
+  std::uint32_t major = 1, minor = 0;
+  void* owner;
+  void (*deleter)(Versioned*);
+  std::uint64_t flags = 0;
+  Row row;
+};
+
+template <typename Tensor>
+struct Export : Tensor {
+  std::int64_t length, stride = 1;
+};
+
+// Consumers call this from any thread, with or without the GIL, and even after the interpreter has gone.
+template <typename Tensor>
+void delete_export(Tensor* tensor) {
+  const std::unique_ptr<Export<Tensor>> whole(static_cast<Export<Tensor>*>(tensor));
+  if (!Py_IsInitialized()) return;
+  or_park([owner = static_cast<PyObject*>(tensor->owner)] {
+    const PyGILState_STATE state = PyGILState_Ensure();
+    nb::inst_ptr<Buffer>(owner)->drop_view();
+    Py_DECREF(owner);
+    PyGILState_Release(state);
+    return nullptr;
+  });
+}
+
+Pair dlpack_device(const Buffer& buffer) {
+  return buffer.on_gpu() ? Pair{kDlpackCuda, buffer.pool.device} : Pair{kDlpackCpu, 0};
+}
+
+template <typename Tensor>
+nb::object make_capsule(nb::handle self, Buffer& buffer) {
+  auto whole = std::make_unique<Export<Tensor>>();
+  whole->length = static_cast<std::int64_t>(buffer.size);
+  whole->row.data = buffer.block.ptr;
+  std::tie(whole->row.device_type, whole->row.device_index) = dlpack_device(buffer);
+  whole->row.shape = &whole->length;
+  whole->row.strides = &whole->stride;
+  whole->deleter = delete_export<Tensor>;
+  nb::object capsule = run_python([&] {
+    return PyCapsule_New(static_cast<Tensor*>(whole.get()), Tensor::kName, [](PyObject* unused) {
+      // A consumer renames the capsule, and then calls the deleter itself.
+      if (!PyCapsule_IsValid(unused, Tensor::kName)) return;
+      delete_export(static_cast<Tensor*>(PyCapsule_GetPointer(unused, Tensor::kName)));
+    });
+  });
+  whole.release()->owner = self.inc_ref().ptr();
+  buffer.add_view();
+  return capsule;
+}
+
+// We cannot know which streams a view will use, so from now on the buffer's reuse waits for them all.
+// `order` makes the view's work follow what may be queued on the memory, by its last owner too.
+template <typename Order>
+void share(Buffer& buffer, Order order) {
+  buffer.require_live();
+  if (!buffer.pool.gpu || buffer.size == 0) return;
+  without_gil([&, block = buffer.block] {
+    const Context::Scope scope(buffer.pool.gpu->context);
+    Pool::share(block);
+    if (buffer.on_gpu()) order(buffer.pool.gpu->timeline);
+  });
+  buffer.require_live();
+}
+
+nb::object dlpack(nb::pointer_and_handle<Buffer> self, nb::handle stream, std::optional<Pair> max_version,
+                  std::optional<Pair> dl_device, std::optional<bool> copy) {
+  Buffer& buffer = *self.p;
+  if (copy == true || (dl_device && dl_device != dlpack_device(buffer))) {
+    throw nb::buffer_error("A Buffer is only lent where it is. Make the copy from the array that views it.");
+  }
+  const bool unordered = !buffer.on_gpu() || stream.equal(nb::int_(-1));
+  void* consumer = unordered ? nullptr : stream_handle(stream);
+  share(buffer, [&](Timeline& timeline) {
+    if (unordered || (is_legacy(consumer) && is_legacy(buffer.stream))) return;
+    timeline.put_behind_everything(static_cast<cu::Stream>(consumer));  // Inside a capture, order is the user's.
+  });
+  return max_version && max_version->first >= 1 ? make_capsule<Versioned>(self.h, buffer)
+                                                : make_capsule<Unversioned>(self.h, buffer);
+}
+
+nb::dict cuda_array_interface(Buffer& buffer) {
+  if (!buffer.on_gpu()) throw nb::attribute_error("A buffer on the CPU has no __cuda_array_interface__.");
+  // Any other stream may be destroyed before the view is, so we wait for it rather than name it.
+  const bool names_stream = is_legacy(buffer.stream);
+  share(buffer, [&](Timeline& timeline) {
+    if (!names_stream && timeline.can_wait()) (void)timeline.wait(timeline.now());
+  });
+  if (!std::exchange(buffer.has_silent_view, true)) buffer.add_view();
+  nb::dict description;
+  description["version"] = 3;
+  description["shape"] = nb::make_tuple(buffer.size);
+  description["strides"] = nb::none();
+  description["typestr"] = "|u1";
+  description["data"] = nb::make_tuple(reinterpret_cast<std::uintptr_t>(buffer.block.ptr), false);
+  description["stream"] = names_stream ? nb::int_(cu::kStreamLegacy) : nb::none();
+  return description;
+}
+
+}  // namespace
+
+int get_host_view(PyObject* self, Py_buffer* view, int flags) {
+  static char nothing;
+  Buffer& buffer = *nb::inst_ptr<Buffer>(self);
+  view->obj = nullptr;
+  try {
+    if (!nb::inst_ready(self)) throw nb::type_error("A Buffer comes from oakum.allocate().");
+    if (buffer.on_gpu()) {
+      throw nb::buffer_error(join("The host cannot view memory on ", device_name(buffer.pool.device), ". Use read().").c_str());
+    }
+    share(buffer, [](Timeline&) {});
+  } catch (const std::exception&) {
+    set_python_error_from_exception();
+    return -1;
+  }
+  buffer.add_view();
+  return PyBuffer_FillInfo(view, self, buffer.size ? buffer.block.ptr : &nothing, static_cast<Py_ssize_t>(buffer.size), 0, flags);
+}
+
+void release_host_view(PyObject* self, Py_buffer*) { nb::inst_ptr<Buffer>(self)->drop_view(); }
+
+void bind_exchange(nb::class_<Buffer>& type) {
+  type.def_prop_ro("__cuda_array_interface__", cuda_array_interface)
+      .def("__dlpack_device__", dlpack_device)
+      .def("__dlpack__", dlpack, nb::kw_only(), "stream"_a = nb::none(), "max_version"_a = nb::none(),
+           "dl_device"_a = nb::none(), "copy"_a = nb::none());
+}
+
+}  // namespace oakum::python

@@ -1,0 +1,1 @@
+"""Settings, caches, ``install`` and handle pools. This layer speaks of devices by index."""

@@ -57,13 +57,11 @@ std::size_t destroy_idle_handles(Gpu& gpu) {
 
 Pool& pool_of(int device) {
   if (Pool* pool = existing_pool(device)) return *pool;
-  if (device != OAKUM_CPU) {
-    Gpu& gpu = Gpu::at(device);
-    make_pool(detail::pools[device + 1], device, gpu_backend(gpu.context), &gpu);
-  } else if (make_pool(detail::pools[0], device, host_backend(), nullptr)) {
-    protect_host_pool_from_fork();
-  }
-  return *existing_pool(device);
+  Gpu* gpu = device == OAKUM_CPU ? nullptr : &Gpu::at(device);
+  std::atomic<Pool*>& slot = detail::pools[device + 1];
+  const bool made = make_pool(slot, device, gpu ? gpu_backend(gpu->context) : host_backend(), gpu);
+  if (made && !gpu) protect_host_pool_from_fork();
+  return *slot;
 }
 
 Pool& pinned_pool_of(int index) {

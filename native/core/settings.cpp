@@ -90,7 +90,7 @@ void apply(Settings& settings, const std::string& name, const std::string& label
 Settings parse(const Texts& texts) {
   Settings settings;
   for (const std::string name : kNames) {
-    std::string variable = "OAKUM_" + name;
+    std::string variable = join("OAKUM_", name);
     for (char& letter : variable) letter = letter >= 'a' ? letter - ('a' - 'A') : letter;
     if (const auto given = texts.find(name); given != texts.end()) {
       apply(settings, name, name, given->second);

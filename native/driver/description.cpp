@@ -121,7 +121,7 @@ DriverDescription describe_driver_here() {
     int version = 0;
     api.DriverGetVersion(&version);
     std::string gpus;
-    for (int index = 0; index < count; ++index) gpus += (index ? ", " : "") + describe_gpu(api, index);
+    for (int index = 0; index < count; ++index) gpus += join(index ? ", " : "", describe_gpu(api, index));
     return {count, join("{\"present\": true, \"error\": null, \"version\": ", version,
                         ", \"path\": ", json_text(library_path(reinterpret_cast<const void*>(api.Init))),
                         ", \"gpus\": [", gpus, "], \"context_fence\": ", json_flag(api.CtxRecordEvent), "}")};

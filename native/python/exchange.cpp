@@ -127,7 +127,7 @@ nb::dict cuda_array_interface(Buffer& buffer) {
   description["strides"] = nb::none();
   description["typestr"] = "|u1";
   description["data"] = nb::make_tuple(reinterpret_cast<std::uintptr_t>(buffer.block.ptr), false);
-  description["stream"] = names_stream ? nb::int_(cu::kStreamLegacy) : nb::none();
+  description["stream"] = names_stream ? std::optional(cu::kStreamLegacy) : std::nullopt;
   return description;
 }
 

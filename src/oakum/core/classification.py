@@ -141,15 +141,11 @@ def _code(error: BaseException, classes: set[tuple[str, str]], text: str) -> int
 
 def _was_pinning(error: BaseException, text: str) -> bool:
     """CUDA has one code for GPU and pinned memory, so only the call that failed tells them apart."""
-    import linecache
+    import traceback
 
     if re.search(signs.PINNING, text):
         return True
-    innermost = error.__traceback__
-    if innermost is None:
-        return False
-    while innermost.tb_next is not None:
-        innermost = innermost.tb_next
-    code = innermost.tb_frame.f_code
-    line = linecache.getline(code.co_filename, innermost.tb_lineno or 0)
-    return bool(re.search(signs.PINNING_CALL, f"{code.co_name}()\n{line}"))
+    frames = traceback.extract_tb(error.__traceback__, limit=-4)
+    if any(re.search(signs.PINNING_FRAME, frame.name) for frame in frames):
+        return True
+    return bool(frames and re.search(signs.PINNING_LINE, frames[-1].line or ""))

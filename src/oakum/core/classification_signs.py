@@ -8,14 +8,15 @@ def _any(*patterns: str) -> str:
 # Classes
 
 LIBRARIES = frozenset({
-    "ctranslate2", "cuda", "cudf", "cupy", "cupy_backends", "cupyx", "dlib", "_dlib_pybind11", "jax", "jaxlib",
-    "mxnet", "numba", "numba_cuda", "onnxruntime", "pycuda", "rmm", "tensorflow", "torch", "triton", "xgboost",
+    "ctranslate2", "cuda", "cudf", "cupy", "cupy_backends", "cupyx", "dlib", "_dlib_pybind11", "jax",
+    "jaxlib", "mxnet", "numba", "numba_cuda", "onnxruntime", "pycuda", "rmm", "tensorflow", "torch", "triton",
+    "xgboost",
 })  # fmt: skip
 
 # These carry users' own text, such as a key or a file name, so they are read only if a library derived them.
 EVERYDAY_ERRORS = (
-    ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, OSError, SyntaxError,
-    TypeError, ValueError, Warning,
+    ArithmeticError, AssertionError, AttributeError, ImportError, LookupError, NameError, OSError,
+    SyntaxError, TypeError, ValueError, Warning,
 )  # fmt: skip
 
 # JAX raises some of XLA's failures as a plain ValueError.
@@ -38,7 +39,7 @@ CODE_ATTRIBUTES = {
 
 CODE = _any(
     r"\[(\d{1,4})\] Call to cu",  # Numba
-    r"\bCUDA (?:failure|(?:runtime |driver )?error(?: code)?)[ :=(]{1,3}(\d{1,4})\b",  # ONNX Runtime, old PyTorch
+    r"\bCUDA (?:failure|(?:runtime |driver )?error(?: code)?)[ :=(]{1,3}(\d{1,4})\b",  # ONNX Runtime, PyTorch
     r"Error while calling (?:cuda|cu(?-i:[A-Z])).{0,400}? code: (\d{1,4}), reason",  # dlib
     r"Triton Error \[CUDA\]: (\d{1,4})\b",
 )
@@ -71,17 +72,18 @@ HOST_MEMORY = _any(
 )
 
 HOST_ALLOCATOR = _any(
-    r"allocator (?:mkl)?cpu\b", r"device:CPU:\d+ by allocator", r"(?:gpu|cuda)_host_bfc", r"\bpinned[ _]?(?:host|memory)"
-)  # fmt: skip
+    r"allocator (?:mkl)?cpu\b",
+    r"device:CPU:\d+ by allocator",
+    r"(?:gpu|cuda)_host_bfc",
+    r"\bpinned[ _]?(?:host|memory)",
+)
 
 _PINNING_FUNCTIONS = r"cudaMallocHost|cudaHost(?:Alloc|Register)|cuMemAllocHost|cuMemHost(?:Alloc|Register)"
 PINNING = _any(
     _PINNING_FUNCTIONS, r"\bpinned[ _]?(?:host|memory)", r"pin memory thread", r"CachingHostAllocator"
 )
-PINNING_CALL = (
-    rf"\bpin_memory(?:\(|=True)|\b(?:hostAlloc|hostRegister|alloc_pinned_memory|\w+_pinned|{_PINNING_FUNCTIONS})\("
-    r"|pinned_memory\.[\w.]+\("
-)
+PINNING_FRAME = r"(?:^|\.)(?:hostAlloc|hostRegister|alloc_pinned_memory)$"  # CuPy
+PINNING_LINE = r"\bpin_memory(?:\(|=True)"  # PyTorch
 
 # A kernel's shared memory and registers are fixed when it is compiled, so nothing can be freed to help.
 NOT_MEMORY = _any(r"out of resource: ", r"shared memory size limit exceeded")
@@ -92,8 +94,9 @@ CUDA_MEMORY = _any(
     r"cudaErrorMemoryAllocation",
     _UNQUOTED + r"\bCUDA(?: runtime| driver)? (?:error|failure|failed with error)\b.{0,200}?out of memory",
     r"(?:\[CUDA\]|\bCUDA): out of memory",  # Triton, MXNet
-    rf"(?:cudaMalloc|cuMemAlloc|cuMemCreate|{_PINNING_FUNCTIONS}).{{0,200}}?(?:failed|reason:).{{0,40}}?out of memory",
-    r"out of memory in function '\w+'",  # OpenCV's CUDA modules
+    rf"(?:cudaMalloc|cuMemAlloc|cuMemCreate|{_PINNING_FUNCTIONS})"
+    r".{0,200}?(?:failed|reason:).{0,40}?out of memory",
+    r"Gpu API call\) out of memory",  # OpenCV's CUDA modules
 )
 
 LIBRARY_MEMORY = _any(

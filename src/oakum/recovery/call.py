@@ -166,7 +166,7 @@ class Call(Ticket):
             return parse_size("cost", cost)
         if isinstance(cost, bool) or not isinstance(cost, numbers.Real) or not 0 <= float(cost) < math.inf:
             raise ValueError(f"The cost of {self.job.name} must be a number of bytes, not {cost!r}.")
-        return math.ceil(cost)
+        return math.ceil(float(cost))
 
     # Running
 

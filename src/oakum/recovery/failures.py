@@ -11,7 +11,7 @@ from oakum.core.classification import Fault, classify, may_hide_out_of_memory
 from oakum.core.errors import ContextLost
 from oakum.devices.device import Device
 
-# With less than this free, or a twentieth of a small card, a library's vague error is taken for lack of memory.
+# With less than this free, or a twentieth of a small card, a library's vague error counts as out-of-memory.
 _NEARLY_FULL = 256 << 20
 
 _NOTE = "Where it was raised (the frames were released, to free their memory):\n"
@@ -33,7 +33,7 @@ class Failure:
     def let_go(self) -> None:
         """Turns tracebacks into text, since their frames hold the attempt's arrays.
 
-        Call it after the ``except`` block. An exception still being handled then is the caller's, and is kept.
+        Call it after the ``except`` block. An exception still being handled is the caller's, and is kept.
         """
         pending: list[BaseException | None] = [self.error]
         seen = {id(sys.exception()), id(None)}
@@ -82,7 +82,7 @@ def _replace_traceback(error: BaseException) -> None:
         return
     steps = list(traceback.walk_tb(error.__traceback__))
     text = "".join(traceback.StackSummary.extract(iter(steps)).format()).rstrip()
-    error.__traceback__ = None
+    error.with_traceback(None)
     # Written straight into the instance, because some errors are frozen, and some are raised many times.
     notes = [note for note in getattr(error, "__notes__", ()) if not str(note).startswith(_NOTE)]
     vars(error)["__notes__"] = [*notes, _NOTE + text]

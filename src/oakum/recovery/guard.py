@@ -37,7 +37,7 @@ class Guarded(Generic[P, R]):
         return Call(self._job, args, kwargs).run()  # type: ignore[no-any-return]
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Runs the call in another thread. Cancelling drops it from the queue, or stops it between attempts."""
+        """Runs the call in another thread. Cancelling unqueues it, or stops it between attempts."""
         from oakum.recovery.awaiting import run_awaiting  # asyncio is slow to import.
 
         return await run_awaiting(Call(self._job, args, kwargs))  # type: ignore[no-any-return]
@@ -210,7 +210,8 @@ def _refuse_unless_plain(function: object, name: str) -> None:
     for candidate in (function, body):
         if inspect.iscoroutinefunction(candidate):
             raise TypeError(
-                f"guard cannot run {name}, which is an async function. Guard a plain one, and await its acall()."
+                f"guard cannot run {name}, which is an async function. "
+                "Guard a plain one, and await its acall()."
             )
         if inspect.isgeneratorfunction(candidate) or inspect.isasyncgenfunction(candidate):
             raise TypeError(

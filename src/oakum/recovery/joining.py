@@ -74,7 +74,7 @@ class _Join:
 
     def _refusal(self, reason: str) -> str:
         return (
-            f"{self._name} was split into {len(self._sizes)} pieces whose results cannot be joined: {reason}. "
+            f"{self._name} ran in {len(self._sizes)} pieces whose results cannot be joined: {reason}. "
             "Return a list, an array with one row for each item, or a tuple or mapping of those."
         )
 

@@ -23,7 +23,7 @@ _UNFINISHED = object()
 
 
 class Ladder:
-    """One call's attempts on one device, once the plain first attempt has failed or is known to be too large."""
+    """One call's attempts on one device, once the first has failed or the batch is known to be too large."""
 
     def __init__(self, call: Call, device: Device, *, whole: bool = False) -> None:
         """``whole`` says that the call has been tried in one piece, whatever has been learned since."""
@@ -163,7 +163,7 @@ class Ladder:
         emit(kind, self._device, self._job.name, failure.fault, **details, error=summarize(failure.error))
 
     def _remember(self) -> None:
-        """Only a call that finishes teaches a size, so one item that fits nowhere does not slow later calls."""
+        """Only a call that finishes teaches a size, so an item that fits nowhere slows no later call."""
         key, fits = self._call.fit_key(self._device), self._job.fits
         if self._shrunk:
             fits[key] = Fit(self._size, self._room)

@@ -43,8 +43,8 @@ def context_lost(name: str, policy: Policy, failure: Failure, *, ran: bool) -> C
     device, cause = failure.device, failure.verdict or summarize(failure.error)
     if failure.verdict is None:
         return ContextLost(
-            f"{name} met a dead CUDA context ({cause}). That of {device} is healthy, so look for the fault on "
-            "another GPU or in another process.",
+            f"{name} met a dead CUDA context ({cause}). That of {device} is healthy, so look for the fault "
+            "on another GPU or in another process.",
             device=device,
         )
     what = "failed because" if ran else "was not run, because"
@@ -52,8 +52,8 @@ def context_lost(name: str, policy: Policy, failure: Failure, *, ran: bool) -> C
         "" if "context_lost" in policy.fallback else ', or pass fallback={"context_lost"} to go on on the CPU'
     )
     return ContextLost(
-        f"{name} {what} the context of {device} has faulted ({cause}). Nothing can repair it in this process: "
-        f"start a new one{advice}.",
+        f"{name} {what} the context of {device} has faulted ({cause}). Nothing can repair it in this "
+        f"process: start a new one{advice}.",
         device=device,
     )
 

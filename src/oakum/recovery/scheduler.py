@@ -9,7 +9,7 @@ import itertools
 import os
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -34,7 +34,7 @@ class Request:
     """Set whenever it shares its device."""
     number = 0
     """Its place in the queue, which it keeps if it comes back."""
-    lane: Hashable = None
+    lane: object = None
     wake: Callable[[], object] | None = None
     """Called under the lock when it is admitted from the queue, possibly twice."""
 
@@ -43,8 +43,8 @@ running: dict[Request, Seat] = {}
 room: dict[Device, int] = {}
 """The bytes that declared costs may add up to. A lone request is admitted whatever its cost."""
 
-# Requests for the same seats share a lane. Only a lane's first can be admitted, so a long queue costs nothing.
-_lanes: dict[Hashable, OrderedDict[Request, tuple[Seat, ...]]] = {}
+# Requests for the same seats share a lane. Only its first can be admitted, so a long queue costs nothing.
+_lanes: dict[object, OrderedDict[Request, tuple[Seat, ...]]] = {}
 _numbers = itertools.count(1)
 _last_chosen: dict[Device, int] = {}
 # Reentrant, because a signal handler or a finalizer may make a guarded call.
@@ -125,7 +125,7 @@ def _next_admitted() -> Request | None:
     for key in [key for key, lane in _lanes.items() if not lane]:
         del _lanes[key]
     firsts = sorted((next(iter(lane.items())) for lane in _lanes.values()), key=lambda first: first[0].number)
-    reserved: set[Hashable] = set()
+    reserved: set[object] = set()
     for request, seats in firsts:
         if request in running:  # An interrupt came between admitting it and waking it.
             return request
@@ -135,9 +135,9 @@ def _next_admitted() -> Request | None:
     return None
 
 
-def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[Hashable]) -> Seat | None:
-    """The least loaded of the open seats. What keeps it from the others is reserved against later requests."""
-    best, best_rank, awaited = None, None, set[Hashable]()
+def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[object]) -> Seat | None:
+    """The least loaded of the open seats. If there is none, what it awaits is reserved against later ones."""
+    best, best_rank, awaited = None, None, set[object]()
     for seat in seats:
         device, slots = seat
         cost = request.cost if device.type != "cpu" else 0

@@ -91,6 +91,7 @@ def test_unused_and_faulted_gpus_are_reported_without_touching_them():
         (card(limit=GIB), 2 * GIB, "limit of 1.0 GiB leaves the pool 1.0 GiB"),
         (card(limit=4 * GIB, pool=(3 * GIB, 0)), 2 * GIB, "limit of 4.0 GiB leaves the pool 1.0 GiB"),
         (card(Holder(OTHERS, 9 * GIB), limit=4 * GIB), 2 * GIB, "Other processes hold 9.0 GiB"),
+        (card(Holder(OTHERS, 5 * GIB), limit=4 * GIB, pool=(3 * GIB, 0)), 3 * GIB, "Other processes"),
         (card(Holder("PyTorch", GIB, 8 * GIB)), 2 * GIB, "PyTorch's cache holds 8.0 GiB"),
         (card(Holder("PyTorch", 8 * GIB, GIB)), None, "Live data in PyTorch takes 8.0 GiB"),
         (card(pool=(9 * GIB, 0)), 2 * GIB, "Live data in Oakum's pool takes 9.0 GiB"),

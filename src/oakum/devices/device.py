@@ -109,23 +109,24 @@ class Device:
         the last, and whatever that library had on the GPU is then invalid. A context that has faulted
         cannot be replaced in its process, and raises ``ContextLost``.
         """
-        if usable(self).ordinal in _native.active_gpus():
-            # Checked first, so that a refusal costs nobody their models.
-            if fault := _native.context_fault(self.ordinal):
-                raise ContextLost(
-                    f"{self} cannot be reset, because its context has faulted ({fault}). {_RESTART}",
-                    device=self,
-                )
-            if names := " and ".join(framework.name for framework in frameworks.started()):
-                raise InUse(
-                    f"{self} cannot be reset, because {names} would crash without its context. {_RESTART}",
-                    device=self,
-                )
-        copies.drop_all(self)
-        if self.ordinal == CPU:
+        if usable(self).ordinal == CPU:
+            copies.drop_all(self)
             caches.empty_cache(CPU)
-        else:
+            return
+        try:
+            self._refuse_a_hopeless_reset()  # First, so that it costs nobody their models.
+            copies.drop_all(self)
             _native.reset(self.ordinal, bool(force))
+        except (InUse, ContextLost) as error:
+            raise type(error)(f"{error} {_RESTART}", device=self) from None
+
+    def _refuse_a_hopeless_reset(self) -> None:
+        if self.ordinal not in _native.active_gpus():
+            return
+        if fault := _native.context_fault(self.ordinal):
+            raise ContextLost(f"Cannot reset {self}: its context has faulted ({fault}).")
+        if names := " and ".join(framework.name for framework in frameworks.started()):
+            raise InUse(f"Cannot reset {self}: {names} would crash without its context.")
 
 
 _devices: dict[int, Device] = {}

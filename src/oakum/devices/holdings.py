@@ -47,16 +47,24 @@ class Holdings:
     problem: str | None = None
 
     @property
+    def _available(self) -> int:
+        return (self.free or 0) + (self.holders[0].cached or 0)
+
+    @property
     def room(self) -> int:
         """The most that the pool could still hand out."""
-        pool = self.holders[0]
-        on_device = (self.free or 0) + (pool.cached or 0)
-        return on_device if self.limit is None else max(0, min(on_device, self.limit - pool.live))
+        if self.limit is None:
+            return self._available
+        return max(0, min(self._available, self.limit - self.holders[0].live))
 
     @property
     def is_tight(self) -> bool:
-        capacity = self.total if self.limit is None else min(self.limit, self.total)
-        return self.free is not None and self.room < _NOTABLE * capacity
+        """Whether the device, or the limit, is nearly used up."""
+        if self.free is None:
+            return False
+        return self._available < _NOTABLE * self.total or self.room < _NOTABLE * min(
+            self.limit or 0, self.total
+        )
 
     def why(self, needed: int | None = None) -> str:
         """Why ``needed`` bytes, or an unknown amount, did not fit, and what to do about it."""
@@ -81,8 +89,10 @@ class Holdings:
         )
 
     def _limit_binds(self, limit: int, needed: int | None) -> bool:
-        pool = self.holders[0]
-        return (needed or 0) > limit or limit - pool.live <= (self.free or 0) + (pool.cached or 0)
+        if needed is not None and needed > limit:
+            return True
+        # Other libraries are not held to the limit, and they may be the ones that ran out.
+        return limit - self.holders[0].live <= self._available and (needed or 0) <= self._available
 
     def _suspects(self) -> list[tuple[int, str]]:
         suspects = []

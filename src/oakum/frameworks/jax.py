@@ -8,6 +8,8 @@ from oakum._native import CPU
 from oakum.core.errors import Unavailable
 from oakum.frameworks.adapter import Adapter, Usage
 
+_GPU = ("gpu", "cuda")
+
 
 class Jax(Adapter):
     name = "JAX"
@@ -21,7 +23,9 @@ class Jax(Adapter):
 
     def place_of(self, array: Any) -> int | None:
         device, *others = array.devices()
-        return None if others else {"cpu": CPU, "gpu": device.local_hardware_id}.get(device.platform)
+        if others:
+            return None
+        return device.local_hardware_id if device.platform in _GPU else {"cpu": CPU}.get(device.platform)
 
     def move(self, array: Any, index: int) -> Any:
         if index == CPU:
@@ -38,7 +42,7 @@ class Jax(Adapter):
     def device_text(self, spec: Any) -> str | None:
         if not isinstance(spec, self.module.Device):
             return None
-        return f"cuda:{spec.local_hardware_id}" if spec.platform == "gpu" else str(spec.platform)
+        return f"cuda:{spec.local_hardware_id}" if spec.platform in _GPU else str(spec.platform)
 
     def started(self) -> bool:
         return bool(self._gpus())

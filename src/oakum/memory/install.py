@@ -1,12 +1,11 @@
 """``install()``: puts the frameworks that allow it on Oakum's pool."""
 
-from oakum.memory.settings import configure
-
 from oakum import _native
 from oakum.core.errors import Unavailable
 from oakum.frameworks import GPU_ARRAYS
 from oakum.frameworks.cupy_hook import route_cupy
 from oakum.memory import caches
+from oakum.memory.settings import configure
 
 
 def install(*, adopt: bool = False, **settings: object) -> None:

@@ -109,8 +109,10 @@ def test_methods_of_every_kind_can_be_called_awaited_and_counted():
 def test_the_result_is_moved_to_the_result_device():
     import numpy as np
 
-    moved = []
-    oakum.frameworks.HOST_ARRAYS.move = lambda array, index: moved.append(index) or "moved"
+    from oakum.frameworks import HOST_ARRAYS
+
+    moved = []  # CuPy cannot compute on the simulator.
+    HOST_ARRAYS.move = lambda array, index: moved.append(index) or "moved"
     work = oakum.guard(lambda: {"x": np.zeros(1)}, devices="cpu", result_device="gpu")
     assert (work(), moved) == ({"x": "moved"}, [0])
 

@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 import oakum
-from oakum.recovery import GuardStats, ticket
+from oakum.recovery import GuardStats, ladder, ticket
 from oakum.testing import contexts, fault, hog
 from recovery.common import (
     MIB,
@@ -79,11 +79,15 @@ def test_nothing_of_a_failed_attempt_is_alive_during_the_next():
 
     def chained():
         in_a_closure = array()
+
+        def fail(cause):
+            raise cuda_out_of_memory() from (in_a_closure and cause)
+
         try:
-            (lambda: (in_a_closure, innermost()))()
+            innermost()
         except KeyError as error:
             kept.append(error.__traceback__)  # As a log record would.
-            raise cuda_out_of_memory() from error
+            fail(error)
 
     @oakum.guard
     def work():
@@ -172,12 +176,14 @@ def test_new_calls_of_any_guard_wait_behind_one_that_needs_to_be_alone():
 
 
 @isolated
-def test_a_call_whose_parent_waits_for_it_gives_up_on_being_alone():
+def test_a_call_and_the_thread_that_it_waits_for_cannot_deadlock_by_running_alone():
+    ladder._MOST_SECONDS_ALONE = 0.05
     ticket._SPELLS_WAITING_TO_BE_ALONE = (0.01, 0.02)
     child = oakum.guard(always_fails_on_a_gpu)
     parent = oakum.guard(lambda: start(child).result(30))
-    with raises(oakum.OutOfMemory, "waiting in vain"):
+    with raises(oakum.OutOfMemory, "running alone") as caught:
         parent()
+    assert "waiting in vain" in str(caught[0].__cause__)
 
 
 @isolated
@@ -312,7 +318,7 @@ def test_an_object_is_rebuilt_only_if_the_failed_call_left_memory_held(keep, war
 
     if warm:
         work(0)
-    with hog(leave="150MiB"):
+    with hog(leave="150MiB"), oakum.gpu():
         free = driver.free_memory()
         assert work(1000) == "cpu"
         assert work(0) == "cuda:0"

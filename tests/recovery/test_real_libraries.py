@@ -25,7 +25,7 @@ def needs(*modules):
 
 @contextlib.contextmanager
 def leaving(size, flush=lambda: None):
-    """Fills the card down to ``size``. Gives a function that reads the live bytes, apart from that filling."""
+    """Fills the card down to ``size``. Gives a function that reads the live bytes, less that filling."""
 
     def taken():
         gc.collect()
@@ -51,9 +51,7 @@ def fail_a_hundred_times(work, ordinary, oversized, live):
     assert [work(oversized) for _ in range(99)] == ["cpu"] * 99
     assert work(ordinary) == "cuda:0"
     after = live()
-    print(
-        f"Live: {format_size(before)} before, {after - before:+} B after, in {time.monotonic() - start:.1f} s."
-    )
+    print(f"Live: {format_size(before)}, then {after - before:+} B, in {time.monotonic() - start:.1f} s.")
     print(work.stats())
     assert abs(after - before) <= before / 100
     assert (work.stats().cpu_calls, work.stats().failures) == (100, 0)
@@ -139,7 +137,9 @@ def test_a_librarys_out_of_memory_is_survived_a_hundred_times(library):
 
 
 @needs("jax")
-@isolated(on="gpu", env={"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.01"}, timeout=60)
+@isolated(
+    on="gpu", env={"XLA_CLIENT_MEM_FRACTION": "0.01", "XLA_PYTHON_CLIENT_MEM_FRACTION": None}, timeout=60
+)
 def test_out_of_memory_in_jaxs_usual_allocator_is_recognised():
     work = oakum.guard(jax_array, retry=False)
     with raises(oakum.OutOfMemory, "cuda:0") as caught:

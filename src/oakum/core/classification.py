@@ -122,7 +122,9 @@ def _judge(error: BaseException) -> Fault:
 
 def _text(error: BaseException) -> str:
     try:
-        text = str(error)
+        # By default several arguments print as a tuple, whose quotes would hide a library's words.
+        in_parts = len(error.args) > 1 and type(error).__str__ is BaseException.__str__
+        text = " ".join(part for part in error.args if isinstance(part, str)) if in_parts else str(error)
     except Exception:  # A broken __str__ must not replace the error that is being judged.
         return ""
     if len(text) > 2 * _READ_FROM_EACH_END:

@@ -23,7 +23,7 @@ async def run_awaiting(call: Call) -> Any:
     errand = _Errand(call)
     timer = None
     try:
-        call.job.tally.calls.add(call)
+        call.job.tally.calls[call] = None
         errand.seats = call.plan()
         call.wake = errand.start
         errand.ask()

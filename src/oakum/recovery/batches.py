@@ -43,7 +43,7 @@ class Splitter:
                 batch.keys.append(key)
             elif not (value is None or gathered or is_record(value)):
                 raise self._no_batch(label, value)
-        if len(set(lengths.values())) > 1:
+        if len(lengths) > 1 and len(set(lengths.values())) > 1:
             listed = ", ".join(f"{label} has {length}" for label, length in lengths.items())
             raise ValueError(
                 f"The batch arguments of {self._name} must be of equal length to be split, but {listed}."
@@ -67,15 +67,20 @@ class Splitter:
 
     def _measure(self, value: Any, label: str, lengths: dict[str, int]) -> int:
         """Notes the length of each column, and returns the array elements in one item."""
-        if type(value) is not list and is_record(value):
+        if type(value) is list:
+            lengths[label] = len(value)
+            return 0
+        if adapter_for(value) and (shape := value.shape):
+            lengths[label] = shape[0]
+            return math.prod(shape[1:])
+        if is_record(value):
             children = (parts(value) or {}).items()
             return sum(self._measure(child, f"{label}[{key!r}]", lengths) for key, child in children)
         if isinstance(value, Iterator):
             raise self._no_batch(label, value)
-        if not _is_column(value):
-            return 0
-        lengths[label] = len(value)
-        return math.prod(value.shape[1:]) if adapter_for(value) else 0
+        if _is_column(value):
+            lengths[label] = len(value)
+        return 0
 
     def _no_batch(self, label: str, value: object) -> TypeError:
         return TypeError(

@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Hashable
+from threading import get_ident
 from typing import Any
 
 from oakum.core.classification import Fault, summarize
@@ -18,7 +19,7 @@ from oakum.recovery.failures import Failure, diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
 from oakum.recovery.policy import Policy
-from oakum.recovery.scheduler import Seat
+from oakum.recovery.scheduler import Seat, admit_if_idle, release
 from oakum.recovery.sizing import Fit
 from oakum.recovery.slots import Slots
 from oakum.recovery.stats import Tally
@@ -36,7 +37,9 @@ class Job:
     def __init__(self, function: Callable[..., Any], name: str, policy: Policy) -> None:
         self.function, self.name, self.policy = function, name, policy
         self.splitter = Splitter(function, name, policy.split) if policy.split else None
-        self.is_plain = policy.devices is None and policy.cost is None and not policy.split
+        self.usual_seats: dict[Device, Seat] = {}
+        """By current device. It is filled only if the options leave nothing to decide for each call."""
+        self.is_plain = not (policy.devices or policy.cost or policy.split or policy.result_device)
         self.tally = Tally()
         self.fits: dict[Hashable, Fit] = {}
         self.threads = Slots(_ACALL_THREADS)
@@ -51,38 +54,57 @@ class Call(Ticket):
     diversion: tuple[Device, str, dict[str, object]] | None = None
     """Which GPU it is leaving and why, if it goes to the CPU."""
     cancelled = False
-    outcome = "failures"
 
     def __init__(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.job, self.args, self.kwargs = job, args, kwargs
 
     def run(self, seats: tuple[Seat, ...] = ()) -> Any:
-        """Makes the call in this thread. ``seats`` is the plan, if it has been made."""
-        job = self.job
+        """Makes the call in this thread. ``seats`` is the plan, if it has been made.
+
+        The usual case is written out here, because its budget is the time of a few dozen function calls.
+        """
+        job, outcome = self.job, "failures"
+        tally = job.tally
         try:
             try:
-                job.tally.calls.add(self)
-                seats = seats or self.plan()
-                device = self.sit(seats, job.policy.wait) or self._sit_anywhere(seats)
-                while lost and device in lost:  # It died while this call was waiting.
-                    self.stand()
-                    seats = self.plan()
-                    device = self.sit(seats, job.policy.wait) or self._sit_anywhere(seats)
-                result = self._run_on(device)
+                tally.calls[self] = None
+                seat = job.usual_seats.get(current())
+                self.thread = get_ident()
+                if seat is None or seats or lost or not admit_if_idle(self, seat):
+                    device = self._queue(seats)
+                    result = self._run_on(device)
+                else:
+                    device, since, before, failure = seat[0], mark(), None, None
+                    try:
+                        before = baseline(device)
+                        entry = enter(device)
+                        try:
+                            result = job.function(*self.args, **self.kwargs)
+                        finally:
+                            leave(entry)
+                    except Exception as error:
+                        if (failure := diagnose(error, device)) is None:
+                            raise
+                    if failure is not None:
+                        result = Ladder(self, device).climb(failure, since, before)
                 if type(result) is Failure:
                     result, device = self._fall_back(result), CPU
-                self.outcome = "cpu_calls" if device is CPU else "gpu_calls"
+                outcome = "cpu_calls" if device is CPU else "gpu_calls"
                 return result
             finally:
-                self.stand()
-                job.tally.end(self, self.outcome)
+                release(self)
+                if self in tally.calls:  # A forked child has forgotten it.
+                    del tally.calls[self]
+                    tally.counts[outcome] += 1
+                if self.lent:
+                    self.stand()
         except BaseException:
-            self.close()  # Again, in case Ctrl-C landed in the first attempt to.
+            self.close()  # Again, in case Ctrl-C landed in the lines above.
             raise
 
     def close(self) -> None:
         self.stand()
-        self.job.tally.end(self, self.outcome)
+        self.job.tally.end(self, "failures")
 
     # Where it may run
 
@@ -90,7 +112,9 @@ class Call(Ticket):
         """The seats that would do. It raises if there is none."""
         job = self.job
         if job.is_plain and not lost:
-            return (self._seat(usable(current())),)
+            device = usable(None)
+            job.usual_seats[device] = device, job.policy.cpu_slots if device is CPU else job.policy.slots
+            return (self._seat(device),)
         self.diversion = None
         if job.splitter is not None:
             self.batch = job.splitter.find(self.args, self.kwargs)
@@ -118,10 +142,14 @@ class Call(Ticket):
             raise messages.busy(self.job.name, policy, [device for device, _ in seats])
         return seats
 
-    def _sit_anywhere(self, seats: tuple[Seat, ...]) -> Device:
-        device = self.sit(self.overflow(seats), None)
-        assert device is not None
-        return device
+    def _queue(self, seats: tuple[Seat, ...]) -> Device:
+        while True:
+            seats = seats or self.plan()
+            device = self.sit(seats, self.job.policy.wait) or self.sit(self.overflow(seats), None)
+            if device is not None and device not in lost:
+                return device
+            self.stand()  # It died while this call was waiting.
+            seats = ()
 
     def _seat(self, device: Device) -> Seat:
         policy = self.job.policy
@@ -146,7 +174,7 @@ class Call(Ticket):
                 self.cost = max(self._bytes(cost(*args, **kwargs)) for args, kwargs in pieces)
             if size < batch.length and self.cost <= capacities[largest]:
                 self.largest_piece = size
-                job.tally.count("splits")
+                job.tally.counts["splits"] += 1
                 emit("split", largest, job.name, "cost", size=batch.length, new_size=size)
 
         fitting = [device for device in devices if device is CPU or self.cost <= capacities[device]]

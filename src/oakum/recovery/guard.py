@@ -200,6 +200,9 @@ class _ClassMethod(classmethod):  # type: ignore[type-arg]
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return GuardedMethod(self.__func__, owner or type(instance))  # type: ignore[arg-type]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ClassMethod, (self.__func__,)
+
 
 def _refuse_unless_plain(function: object, name: str) -> None:
     if not callable(function):

@@ -53,6 +53,9 @@ class _Join:
             return False
         if is_tuple and lengths != self._sizes:
             return True
+        mixed = is_tuple and len({type(entry) for entry in values[0] if entry is not None}) > 1
+        if mixed and any(_has_rows(entry, self._sizes[0], or_list=False) for entry in values[0]):
+            return True
         return all(
             _has_rows(entry, size, or_list=is_tuple)
             for value, size in zip(values, self._sizes, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 
 _UNFINISHED = object()
 
+# A call that is alone may be waiting for guarded calls in threads of its own, which it is shutting out.
+_MOST_SECONDS_ALONE = 30.0
+
 
 class Ladder:
     """One call's attempts on one device, once the first has failed or the batch is known to be too large."""
@@ -37,6 +41,7 @@ class Ladder:
         self._tried: dict[str, None] = {}
         self._tidied = False  # Since the last piece that ran.
         self._may_be_alone = not call.nested
+        self._alarm: threading.Timer | None = None
         # The mark and the bytes held before the attempt, or before an earlier one that could not be judged.
         self._since = 0
         self._before: int | None = None
@@ -54,6 +59,13 @@ class Ladder:
     def climb(self, failure: Failure | None = None, since: int = 0, before: int | None = None) -> Any:
         """The call's result, or else the last ``Failure``. The arguments describe an attempt already made."""
         self._since, self._before = since, before
+        try:
+            return self._climb(failure)
+        finally:
+            if self._alarm is not None:
+                self._alarm.cancel()
+
+    def _climb(self, failure: Failure | None) -> Any:
         while True:
             if failure is not None and (final := self._recover(failure)):
                 final.tried = list(self._tried)
@@ -101,7 +113,8 @@ class Ladder:
 
     def _recover(self, failure: Failure) -> Failure | None:
         """Takes the next step, or returns the failure that ends the climb."""
-        failure.let_go()
+        with caches.visiting(self._device.ordinal):  # Destructors free memory on the thread's device.
+            failure.let_go()
         if failure.fault is Fault.context_lost:
             return failure
         size = self._next_size()
@@ -155,11 +168,14 @@ class Ladder:
         if not self._call.sit_alone():
             self._tried["waiting in vain for other calls to end"] = None
             return False
+        self._alarm = threading.Timer(_MOST_SECONDS_ALONE, scheduler.share, (self._call,))
+        self._alarm.daemon = True
+        self._alarm.start()
         leftovers.tidy(self._device, None)  # The others have left caches of their own.
         return True
 
     def _announce(self, kind: str, failure: Failure, **details: object) -> None:
-        self._job.tally.count("retries" if kind == "retry" else "splits")
+        self._job.tally.counts["retries" if kind == "retry" else "splits"] += 1
         emit(kind, self._device, self._job.name, failure.fault, **details, error=summarize(failure.error))
 
     def _remember(self) -> None:

@@ -50,9 +50,10 @@ def tidy(device: Device, before: int | None) -> int:
     Collecting garbage takes a tenth of a second in a large program, so it is skipped if the device holds no
     more than ``before``.
     """
-    frameworks.clear_pending_error()
-    if before is None or device.type == "cpu" or caches.held_bytes(device.ordinal) > before:
-        gc.collect()
+    with caches.visiting(device.ordinal):
+        frameworks.clear_pending_error()
+        if before is None or device.type == "cpu" or caches.held_bytes(device.ordinal) > before:
+            gc.collect()
     return caches.empty_cache(device.ordinal)
 
 

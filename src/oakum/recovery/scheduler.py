@@ -3,6 +3,9 @@
 A request gets its slot, its bytes and its way through the gate in one step, so nobody holds one while
 waiting for another. ``running`` is the only record of who holds what, and every count is derived from it.
 Ctrl-C can therefore land anywhere in this file: calling ``release`` again always puts things right.
+
+The lock would be a fifth of a guarded call's cost, so a request that meets no queue does without it. That is
+safe because the interpreter changes threads only at a call or a loop, and because scans work on a copy.
 """
 
 import itertools
@@ -45,23 +48,34 @@ room: dict[Device, int] = {}
 
 # Requests for the same seats share a lane. Only its first can be admitted, so a long queue costs nothing.
 _lanes: dict[object, OrderedDict[Request, tuple[Seat, ...]]] = {}
+_deciding = 0  # Above 0 while ``ask`` chooses a seat for a request that is in no lane.
 _numbers = itertools.count(1)
 _last_chosen: dict[Device, int] = {}
 # Reentrant, because a signal handler or a finalizer may make a guarded call.
 _lock = threading.RLock()
 
 
+def admit_if_idle(request: Request, seat: Seat) -> bool:
+    """The short way in, for when nothing at all is running or waiting."""
+    if running or _lanes or _deciding:
+        return False
+    running[request] = seat
+    return True
+
+
 def ask(request: Request, seats: tuple[Seat, ...]) -> Seat | None:
     """Admits the request to one of ``seats``, or else queues it. Asking again changes what it waits for."""
+    global _deciding
     with _lock:
-        if not running and not _lanes and len(seats) == 1:
-            seat = running[request] = seats[0]
-            return seat
         if request in running:
             return running[request]
-        if not _lanes and (chosen := _choose(request, seats, set())):
-            _admit(request, chosen)
-            return chosen
+        _deciding += 1
+        try:
+            if not _lanes and (chosen := _choose(request, seats, set())):
+                _admit(request, chosen)
+                return chosen
+        finally:
+            _deciding -= 1
         _leave_lane(request)
         request.number = request.number or next(_numbers)
         request.lane = (seats, request.alone, request.cost > 0)
@@ -81,11 +95,21 @@ def withdraw(request: Request) -> Seat | None:
 
 def release(request: Request) -> None:
     """Gives up whatever the request holds or waits for. It is safe to repeat."""
+    if not _lanes:
+        if request in running:
+            del running[request]
+        return
     with _lock:
         running.pop(request, None)
-        if _lanes:
-            _leave_lane(request)
-            _dispatch()
+        _leave_lane(request)
+        _dispatch()
+
+
+def share(request: Request) -> None:
+    """Lets others onto the device of a request that has been running alone."""
+    with _lock:
+        request.alone = False
+        _dispatch()
 
 
 def paused() -> AbstractContextManager[object]:
@@ -98,14 +122,15 @@ def is_waiting(request: Request) -> bool:
 
 
 def seated() -> list[tuple[Request, Seat]]:
-    with _lock:
-        return list(running.items())
+    return list(running.copy().items())
 
 
 def note_company(request: Request, device: Device) -> None:
     """Resets ``crowded`` to whether anybody else is on the device now."""
     with _lock:
-        request.crowded = any(other is not request and seat[0] is device for other, seat in running.items())
+        request.crowded = any(
+            other is not request and seat[0] is device for other, seat in running.copy().items()
+        )
 
 
 def _leave_lane(request: Request) -> None:
@@ -143,7 +168,7 @@ def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[object]) ->
         cost = request.cost if device.type != "cpu" else 0
         load = taken = promised = 0
         shut = False
-        for other, (other_device, other_slots) in running.items():
+        for other, (other_device, other_slots) in running.copy().items():
             if other_device is device:
                 load += 1
                 taken += other_slots is slots
@@ -164,7 +189,7 @@ def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[object]) ->
 
 
 def _admit(request: Request, seat: Seat) -> None:
-    for other, (device, _) in running.items():
+    for other, (device, _) in running.copy().items():
         if device is seat[0]:
             other.crowded = request.crowded = True
     _last_chosen[seat[0]] = next(_numbers)
@@ -172,8 +197,8 @@ def _admit(request: Request, seat: Seat) -> None:
 
 
 def _forget_other_threads() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _deciding
+    _lock, _deciding = threading.RLock(), 0
     running.clear()
     _lanes.clear()
 

@@ -1,7 +1,6 @@
 """A guard's counts."""
 
 import os
-import threading
 import weakref
 from dataclasses import dataclass
 
@@ -27,29 +26,25 @@ class GuardStats:
 
 
 class Tally:
-    def __init__(self) -> None:
-        self.calls: set[scheduler.Request] = set()
-        """Those that have begun and not ended."""
-        self._counts = dict.fromkeys(("gpu_calls", "cpu_calls", "retries", "splits", "failures"), 0)
-        self._lock = threading.RLock()
-        _tallies.add(self)
+    """It needs no lock: the interpreter changes threads only at a call or a loop, and no update spans one."""
 
-    def count(self, name: str) -> None:
-        with self._lock:
-            self._counts[name] += 1
+    def __init__(self) -> None:
+        self.calls: dict[scheduler.Request, None] = {}
+        """Those that have begun and not ended."""
+        self.counts = dict.fromkeys(("gpu_calls", "cpu_calls", "retries", "splits", "failures"), 0)
+        _tallies.add(self)
 
     def end(self, call: scheduler.Request, outcome: str) -> None:
         """It is safe to repeat."""
-        with self._lock:
-            if call in self.calls:
-                self._counts[outcome] += 1
-                self.calls.remove(call)
+        if call in self.calls:
+            del self.calls[call]
+            self.counts[outcome] += 1
 
     def snapshot(self) -> GuardStats:
-        with self._lock:
-            calls = list(self.calls)
+        with scheduler.paused():
+            calls, counts = [*self.calls], {**self.counts}
             waiting = sum(map(scheduler.is_waiting, calls))
-            return GuardStats(**self._counts, running=len(calls) - waiting, waiting=waiting)
+        return GuardStats(**counts, running=len(calls) - waiting, waiting=waiting)
 
 
 _tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
@@ -57,7 +52,6 @@ _tallies: weakref.WeakSet[Tally] = weakref.WeakSet()
 
 def _forget_other_threads() -> None:
     for tally in _tallies:
-        tally._lock = threading.RLock()
         tally.calls.clear()
 
 

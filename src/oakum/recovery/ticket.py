@@ -28,8 +28,10 @@ class Ticket(Request):
 
     def sit(self, seats: tuple[Seat, ...], timeout: float | None) -> Device | None:
         """Takes one of ``seats``, or shares its caller's. After ``timeout`` it returns None, still queued."""
-        held = held_by_caller() if scheduler.running else None
         self.thread = get_ident()
+        if len(seats) == 1 and scheduler.admit_if_idle(self, seats[0]):
+            return seats[0][0]
+        held = [(ticket, seat) for ticket, seat in held_by_caller() if ticket is not self]
         if not held:
             seat = scheduler.ask(self, seats) or self._wait(timeout)
             return seat[0] if seat else None

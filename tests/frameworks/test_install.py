@@ -24,6 +24,7 @@ def import_cupy(machine):
 
 @isolated(on="none")
 def test_cupy_is_routed_when_it_is_imported_later():
+    import importlib.machinery
     import importlib.util
 
     oakum.install()
@@ -33,7 +34,7 @@ def test_cupy_is_routed_when_it_is_imported_later():
     import cupy
 
     assert cupy.cuda.get_allocator().__name__ == "oakum_allocator"
-    assert type(cupy.__loader__) is type(cupy.__spec__.loader) is type(oakum.__loader__)
+    assert type(cupy.__loader__) is type(cupy.__spec__.loader) is importlib.machinery.SourceFileLoader
 
 
 @isolated(on="none")

@@ -189,6 +189,11 @@ def current() -> Device:
     return chosen() or _default or _find_default()
 
 
+def preferred() -> Device | None:
+    """``current()`` if it is known without asking the driver."""
+    return chosen() or _default
+
+
 def _find_default() -> Device:
     global _default
     text = os.environ.get("OAKUM_DEVICE", "").strip()

@@ -46,6 +46,8 @@ inline constexpr unsigned kGraphUserObjectMove = 1;
 
 inline constexpr int kAllocationTypePinned = 1;
 inline constexpr int kLocationTypeDevice = 1;
+inline constexpr int kHandleTypePosixFileDescriptor = 1;
+inline constexpr int kAccessRead = 1;
 inline constexpr int kAccessReadWrite = 3;
 inline constexpr int kGranularityMinimum = 0;
 

@@ -46,9 +46,10 @@ cu::Api look_up_functions(void* library) {
   NEED(CtxGetCurrent); NEED(CtxPopCurrent); NEED(CtxSetCurrent); NEED(CtxPushCurrent); NEED(CtxGetId);
   NEED(CtxSynchronize);
   NEED(MemGetInfo); NEED(MemAlloc); NEED(MemFree); NEED(MemHostAlloc); NEED(MemFreeHost);
-  NEED(MemcpyHtoD); NEED(MemcpyDtoH);
+  NEED(MemcpyHtoD); NEED(MemcpyDtoH); NEED(MemcpyDtoD);
   NEED(MemGetAllocationGranularity); NEED(MemAddressReserve); NEED(MemAddressFree); NEED(MemUnmap);
   NEED(MemCreate); NEED(MemRelease); NEED(MemMap); NEED(MemSetAccess);
+  NEED(MemExportToShareableHandle); NEED(MemImportFromShareableHandle);
   NEED(StreamCreate); NEED(StreamDestroy); NEED(StreamSynchronize); NEED(StreamGetId); NEED(StreamGetCtx);
   NEED(StreamWaitEvent); NEED(EventCreate); NEED(EventRecord); NEED(EventQuery); NEED(EventSynchronize);
   NEED(EventDestroy);

@@ -40,6 +40,7 @@ struct Api {
   Call<void*> MemFreeHost;
   Call<Address, const void*, std::size_t> MemcpyHtoD;
   Call<void*, Address, std::size_t> MemcpyDtoH;
+  Call<Address, Address, std::size_t> MemcpyDtoD;
 
   Call<std::size_t*, const AllocationProperties*, int> MemGetAllocationGranularity;
   Call<Address*, std::size_t, std::size_t, Address, Id> MemAddressReserve;
@@ -48,6 +49,8 @@ struct Api {
   Call<Allocation> MemRelease;
   Call<Address, std::size_t, std::size_t, Allocation, Id> MemMap;
   Call<Address, std::size_t, const AccessDescription*, std::size_t> MemSetAccess;
+  Call<void*, Allocation, int, Id> MemExportToShareableHandle;
+  Call<Allocation*, void*, int> MemImportFromShareableHandle;
 
   Call<Stream*, unsigned> StreamCreate;
   Call<Stream> StreamDestroy, StreamSynchronize;

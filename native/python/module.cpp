@@ -12,6 +12,7 @@
 #include "api/thread_device.hpp"
 #include "driver/description.hpp"
 #include "python/bridge.hpp"
+#include "python/sharing.hpp"
 
 namespace oakum::python {
 namespace {
@@ -155,6 +156,7 @@ NB_MODULE(_native, module) {
   bind_memory(module);
   bind_buffer(module);
   bind_handles(module);
+  bind_sharing(module);
 
   Py_AtExit(oakum::close_driver);
   // Another library may have started the driver, and once forked it is too late to ask.

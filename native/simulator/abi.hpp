@@ -40,9 +40,7 @@ inline constexpr int kAttributeUnifiedAddressing = 41;
 inline constexpr int kCaptureStatusInvalidated = 2;
 inline constexpr int kCaptureModeGlobal = 0;
 
-inline constexpr int kHandleTypePosixFileDescriptor = 1;
 inline constexpr int kAccessNone = 0;
-inline constexpr int kAccessRead = 1;
 inline constexpr int kGranularityRecommended = 1;
 
 inline constexpr unsigned kProcAddressPerThreadStream = 2;

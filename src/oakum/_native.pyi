@@ -134,3 +134,53 @@ class HandlePool:
 
 def library_loaded(library: str) -> bool: ...
 def borrow_handle(library: str, index: int, stream: object) -> Loan: ...
+
+# Memory that processes share
+
+@final
+class HostMapping:
+    """Part of a file, mapped until the last alias and view go. It keeps no descriptor.
+
+    Its buffer always claims to be writable. Writing to one that is not is a segmentation fault.
+    """
+
+    def __init__(self, descriptor: int, offset: int, size: int, writable: bool) -> None: ...
+    @property
+    def ptr(self) -> int: ...
+    def alias(self) -> HostMapping:
+        """Another object for the same addresses. A weak reference to it tells when its views have gone."""
+
+    def prefault(self, size: int, /) -> None:
+        """Sets up the first ``size`` bytes at once, which is quicker than a fault for each page."""
+
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+
+@final
+class GpuRange:
+    """Addresses on a GPU, backed from the front in chunks of whole ``shareable_page``s. For one thread."""
+
+    def __init__(self, index: int, size: int) -> None: ...
+    @property
+    def ptr(self) -> int: ...
+    @property
+    def mapped(self) -> int: ...
+    def grow(self, size: int, /) -> int:
+        """Adds new, writable memory, and returns a descriptor that keeps it alive in any process."""
+
+    def attach(self, descriptor: int, size: int, /) -> None:
+        """Adds, read-only, the memory of a descriptor from ``grow``. The caller keeps the descriptor."""
+
+    def close(self) -> None:
+        """Waits for the GPU and unmaps everything, as dropping the range does."""
+
+def shareable_page(index: int, /) -> int:
+    """The unit in which the GPU shares memory, or 0 if it cannot. Makes no context."""
+
+def copy_bytes(to_device: int, to: int, from_device: int, source: int, size: int, /) -> None:
+    """Copies between addresses and waits for the copy, but not for earlier work on other streams."""
+
+def address_of(buffer: object, /) -> int:
+    """Where a contiguous buffer starts."""
+
+def announce_writes(start: int, size: int, message: str, /) -> None:
+    """A segmentation fault in this range, which must stay mapped for good, first prints ``message``."""

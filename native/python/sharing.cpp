@@ -1,0 +1,96 @@
+#include "python/sharing.hpp"
+
+#include <nanobind/stl/string.h>
+
+#include <memory>
+
+#include "sharing/copy.hpp"
+#include "sharing/gpu_range.hpp"
+#include "sharing/host_mapping.hpp"
+#include "sharing/write_alarm.hpp"
+
+namespace oakum::python {
+namespace {
+
+using namespace nb::literals;
+
+// One of the Python objects that keep a mapping alive.
+struct Mapping {
+  std::shared_ptr<const HostMapping> shared;
+};
+
+// Even a read-only mapping is offered as writable, since PyTorch has no read-only tensors and would warn.
+int get_view(PyObject* self, Py_buffer* view, int flags) {
+  if (!nb::inst_ready(self)) {
+    view->obj = nullptr;
+    PyErr_SetString(PyExc_BufferError, "This HostMapping maps nothing.");
+    return -1;
+  }
+  const HostMapping& mapping = *nb::inst_ptr<Mapping>(self)->shared;
+  return PyBuffer_FillInfo(view, self, mapping.start, static_cast<Py_ssize_t>(mapping.size), 0, flags);
+}
+
+void bind_host_mapping(nb::module_& module) {
+  static const PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_view)}, {0, nullptr}};
+  nb::class_<Mapping>(module, "HostMapping", nb::type_slots(slots), nb::is_weak_referenceable(),
+                      nb::is_final())
+      .def(
+          "__init__",
+          [](Mapping* self, int descriptor, std::size_t offset, std::size_t size, bool writable) {
+            new (self) Mapping{std::make_shared<HostMapping>(descriptor, offset, size, writable)};
+          },
+          "descriptor"_a, "offset"_a, "size"_a, "writable"_a)
+      .def_prop_ro("ptr",
+                   [](const Mapping& self) { return reinterpret_cast<std::uintptr_t>(self.shared->start); })
+      .def("alias", [](const Mapping& self) { return Mapping{self.shared}; })
+      .def("prefault",
+           [](const Mapping& self, std::size_t size) { without_gil([&] { self.shared->prefault(size); }); });
+}
+
+void bind_gpu_range(nb::module_& module) {
+  // Its destructor may wait for the GPU, which must not happen under the GIL.
+  struct Owner {
+    ~Owner() {
+      if (range->address()) without_gil([&] { range->close(); });
+    }
+    std::unique_ptr<GpuRange> range;
+  };
+  nb::class_<Owner>(module, "GpuRange", nb::is_final())
+      .def(
+          "__init__",
+          [](Owner* self, int index, std::size_t size) {
+            new (self) Owner{without_gil([&] { return std::make_unique<GpuRange>(index, size); })};
+          },
+          "index"_a, "size"_a)
+      .def_prop_ro("ptr", [](const Owner& self) { return self.range->address(); })
+      .def_prop_ro("mapped", [](const Owner& self) { return self.range->mapped(); })
+      .def("grow",
+           [](Owner& self, std::size_t size) { return without_gil([&] { return self.range->grow(size); }); })
+      .def("attach", [](Owner& self, int descriptor,
+                        std::size_t size) { without_gil([&] { self.range->attach(descriptor, size); }); })
+      .def("close", [](Owner& self) { without_gil([&] { self.range->close(); }); });
+}
+
+std::uintptr_t address_of(nb::handle buffer) {
+  Py_buffer view;
+  if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
+  const auto address = reinterpret_cast<std::uintptr_t>(view.buf);
+  PyBuffer_Release(&view);
+  return address;
+}
+
+}  // namespace
+
+void bind_sharing(nb::module_& module) {
+  bind_host_mapping(module);
+  bind_gpu_range(module);
+  module.def("shareable_page", [](int index) { return without_gil([&] { return shareable_page(index); }); });
+  module.def("copy_bytes",
+             [](int to_device, std::uintptr_t to, int from_device, std::uintptr_t from, std::size_t size) {
+               without_gil([&] { copy_bytes({to_device, to}, {from_device, from}, size); });
+             });
+  module.def("address_of", address_of);
+  module.def("announce_writes", announce_writes);
+}
+
+}  // namespace oakum::python

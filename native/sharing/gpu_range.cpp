@@ -1,0 +1,116 @@
+#include "sharing/gpu_range.hpp"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "core/error.hpp"
+#include "core/on_exit.hpp"
+
+namespace oakum {
+namespace {
+
+cu::AllocationProperties shareable_on(const Context& context) {
+  cu::AllocationProperties properties{};
+  properties.type = cu::kAllocationTypePinned;
+  properties.handle_types = cu::kHandleTypePosixFileDescriptor;
+  properties.location = {cu::kLocationTypeDevice, context.device};
+  return properties;
+}
+
+}  // namespace
+
+std::size_t shareable_page(int index) {
+  Context& context = Gpu::at(index).context;
+  const DriverVisit visit(index);
+  for (const int attribute : {cu::kAttributeVirtualMemoryManagement, cu::kAttributePosixFileDescriptor}) {
+    int supported = 0;
+    context.check(context.api.DeviceGetAttribute(&supported, attribute, context.device),
+                  "cuDeviceGetAttribute");
+    if (!supported) return 0;
+  }
+  const cu::AllocationProperties properties = shareable_on(context);
+  std::size_t page = 0;
+  context.check(context.api.MemGetAllocationGranularity(&page, &properties, cu::kGranularityMinimum),
+                "cuMemGetAllocationGranularity");
+  return page;
+}
+
+GpuRange::GpuRange(int index, std::size_t size) : gpu_(Gpu::at(index)), size_(size) {
+  Context& context = gpu_.context;
+  const Context::Scope scope(context);
+  context.check(context.api.MemAddressReserve(&address_, size, 0, 0, 0), "cuMemAddressReserve");
+}
+
+void GpuRange::require_room(std::size_t size) const {
+  if (!address_) refuse("This range has been closed.");
+  if (size > size_ - mapped_)
+    refuse(size, " more bytes do not fit in a range with ", size_ - mapped_, " left.");
+}
+
+// The mapping keeps the memory alive, so the handle can go.
+void GpuRange::map(cu::Allocation memory, std::size_t size, int access) {
+  Context& context = gpu_.context;
+  const cu::Address end = address_ + mapped_;
+  chunks_.reserve(chunks_.size() + 1);
+  context.check(context.api.MemMap(end, size, 0, memory, 0), "cuMemMap");
+  const cu::AccessDescription description{{cu::kLocationTypeDevice, context.device}, access};
+  const cu::Result result = context.api.MemSetAccess(end, size, &description, 1);
+  if (result != cu::kSuccess) context.api.MemUnmap(end, size);
+  context.check(result, "cuMemSetAccess");
+  chunks_.push_back(size);
+  mapped_ += size;
+}
+
+int GpuRange::grow(std::size_t size) {
+  require_room(size);
+  Context& context = gpu_.context;
+  const Context::Scope scope(context);
+  const cu::AllocationProperties properties = shareable_on(context);
+  cu::Allocation memory = 0;
+  context.check(context.api.MemCreate(&memory, size, &properties, 0), "cuMemCreate");
+  int descriptor = -1;
+  const OnExit tidy([&] {
+    context.api.MemRelease(memory);
+    if (descriptor >= 0) ::close(descriptor);
+  });
+  context.check(
+      context.api.MemExportToShareableHandle(&descriptor, memory, cu::kHandleTypePosixFileDescriptor, 0),
+      "cuMemExportToShareableHandle");
+  fcntl(descriptor, F_SETFD, FD_CLOEXEC);  // A program started from here would keep the memory alive.
+  map(memory, size, cu::kAccessReadWrite);
+  return std::exchange(descriptor, -1);
+}
+
+void GpuRange::attach(int descriptor, std::size_t size) {
+  require_room(size);
+  Context& context = gpu_.context;
+  const Context::Scope scope(context);
+  cu::Allocation memory = 0;
+  void* const shared = reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor));
+  context.check(context.api.MemImportFromShareableHandle(&memory, shared, cu::kHandleTypePosixFileDescriptor),
+                "cuMemImportFromShareableHandle");
+  const OnExit tidy([&] { context.api.MemRelease(memory); });
+  map(memory, size, cu::kAccessRead);
+}
+
+void GpuRange::close() noexcept {
+  cu::Address chunk = std::exchange(address_, 0);
+  if (!chunk) return;
+  const cu::Address start = chunk;
+  mapped_ = 0;
+  try {
+    gpu_.finish_work("unmap shared memory");  // Unmapping does not wait by itself.
+    const Context::Scope scope(gpu_.context);
+    for (const std::size_t size : chunks_) {
+      gpu_.context.api.MemUnmap(chunk, size);
+      chunk += size;
+    }
+    gpu_.context.api.MemAddressFree(start, size_);
+  } catch (const std::exception&) {
+    // The context is dead or capturing, or the process is exiting or forked. Unmapping is not safe then.
+  }
+}
+
+}  // namespace oakum

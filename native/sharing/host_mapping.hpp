@@ -1,0 +1,22 @@
+// Part of a file in memory. Unlike Python's mmap it keeps no descriptor, so there may be thousands.
+#pragma once
+
+#include <cstddef>
+
+namespace oakum {
+
+class HostMapping {
+ public:
+  HostMapping(int descriptor, std::size_t offset, std::size_t size, bool writable);
+  ~HostMapping();
+  HostMapping(const HostMapping&) = delete;
+
+  // Sets up the first `size` bytes at once, which is quicker than a fault for each page.
+  void prefault(std::size_t size) const;
+
+  void* const start;
+  const std::size_t size;
+  const bool writable;
+};
+
+}  // namespace oakum

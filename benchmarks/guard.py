@@ -42,10 +42,13 @@ def overheads(peer):
         "guard(slots=2, fallback=True)": oakum.guard(nothing, slots=2, fallback=True),
         "guard(split=...)": oakum.guard(nothing, split="items"),
     }
-    bare = microseconds(lambda: nothing(items), 10_000)
-    added = {
-        name: microseconds(lambda call=call: call(items), 10_000) - bare for name, call in guards.items()
-    }
+    # In turns, so that a busy moment on the machine does not fall on one of them.
+    timers = {name: lambda call=call: call(items) for name, call in {"bare": nothing, **guards}.items()}
+    rounds = [
+        {name: microseconds(timer, 1000, rounds=1) for name, timer in timers.items()} for _ in range(61)
+    ]
+    bare = statistics.median(each["bare"] for each in rounds)
+    added = {name: statistics.median(each[name] for each in rounds) - bare for name in guards}
     if peer:
         searching = peer(lambda batch_size: None)
         added["accelerate"] = microseconds(searching, 1, rounds=3) - bare

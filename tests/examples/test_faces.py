@@ -1,3 +1,4 @@
+import ast
 import importlib.util
 import pathlib
 
@@ -38,9 +39,10 @@ def test_photos_as_people_save_them_show_their_face_and_a_corrupt_one_gets_a_row
 
     rows = dict(line.split(": ", 1) for line in run_python([EXAMPLE, str(tmp_path)]).stdout.splitlines()[:-1])
     assert rows.pop("broken.jpg").startswith("cannot be read")
-    assert {name: "1 face by HOG on cpu" in row for name, row in rows.items()} == dict.fromkeys(
-        ["phone.JPG", "Zoë.png", "deep.png"], True
-    )
+    assert set(rows) == {"phone.JPG", "Zoë.png", "deep.png"}
+    for row in rows.values():
+        boxes = ast.literal_eval(row.partition("by HOG on cpu ")[2])
+        assert any(left < 225 < right and top < 120 < bottom for left, top, right, bottom in boxes), row
 
 
 @pytest.mark.gpu

@@ -301,10 +301,10 @@ class Detector:
             driver.free(block)
 
 
-@pytest.mark.parametrize("warm", [True, False])
+@pytest.mark.parametrize(("warm", "nested"), [(True, False), (False, False), (True, True)])
 @pytest.mark.parametrize("keep", [True, False])
 @isolated
-def test_an_object_is_rebuilt_only_if_the_failed_call_left_memory_held(keep, warm):
+def test_an_object_is_rebuilt_only_if_the_failed_call_left_memory_held(keep, warm, nested):
     events = record_events()
     detector = oakum.per_device(lambda device: Detector())
     bystander = oakum.per_device(lambda device: object())
@@ -316,6 +316,8 @@ def test_an_object_is_rebuilt_only_if_the_failed_call_left_memory_held(keep, war
             detector().detect(size, keep)
         return where()
 
+    if nested:
+        work = oakum.guard(work)
     if warm:
         work(0)
     with hog(leave="150MiB"), oakum.gpu():

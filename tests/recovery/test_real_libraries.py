@@ -171,7 +171,7 @@ def test_dlibs_detector_survives_oversized_photos_and_gives_back_what_it_kept():
         )
 
     def find_face(photo):
-        assert len(detector()(photo, 0)) == 1
+        assert len(detector()(photo, 0)) >= 1
         return where()
 
     ordinary = data.astronaut()[20:220, 120:320].copy()

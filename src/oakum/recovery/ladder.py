@@ -40,6 +40,7 @@ class Ladder:
 
         self._tried: dict[str, None] = {}
         self._tidied = False  # Since the last piece that ran.
+        self._seated = call.host or call
         self._may_be_alone = not call.nested
         self._alarm: threading.Timer | None = None
         # The mark and the bytes held before the attempt, or before an earlier one that could not be judged.
@@ -84,7 +85,7 @@ class Ladder:
     def _advance(self) -> Any:
         """Runs the whole call, or its next piece, or joins the pieces."""
         call, device = self._call, self._device
-        scheduler.note_company(call, device)
+        scheduler.note_company(self._seated, device)
         if not self._unjudged:
             exact = self._tidied or self._known
             self._since = copies.mark()
@@ -135,7 +136,7 @@ class Ladder:
         elif not was_tidy:
             self._tried["emptying caches"] = None
             self._announce("retry", failure, step="empty_cache", released=released)
-        elif self._call.crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
+        elif self._seated.crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
             self._tried["running alone"] = None
             self._announce("retry", failure, step="alone")
         elif size > 1:
@@ -152,8 +153,8 @@ class Ladder:
         released = leftovers.tidy(device, None if thorough else self._before)
         self._tidied = True
         # Other calls' memory would look like a leak, so the verdict waits until this one has failed alone.
-        self._unjudged = call.crowded and self._before is not None
-        if not call.crowded:
+        self._unjudged = self._seated.crowded and self._before is not None
+        if not self._seated.crowded:
             names, kept = leftovers.drop_keepers(device, self._since, self._before)
             if names:
                 emit("rebuild", device, self._job.name, Fault.out_of_memory, objects=names, kept=kept)

@@ -5,7 +5,7 @@ waiting for another. ``running`` is the only record of who holds what, and every
 Ctrl-C can therefore land anywhere in this file: calling ``release`` again always puts things right.
 
 The lock would be a fifth of a guarded call's cost, so a request that meets no queue does without it. That is
-safe because the interpreter changes threads only at a call or a loop, and because scans work on a copy.
+safe because the interpreter changes threads only after a call or in a loop, and because scans work on a copy.
 """
 
 import itertools
@@ -96,8 +96,7 @@ def withdraw(request: Request) -> Seat | None:
 def release(request: Request) -> None:
     """Gives up whatever the request holds or waits for. It is safe to repeat."""
     if not _lanes:
-        if request in running:
-            del running[request]
+        running.pop(request, None)
         return
     with _lock:
         running.pop(request, None)

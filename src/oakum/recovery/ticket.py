@@ -24,6 +24,8 @@ class Ticket(Request):
     task: object = None
     """Also the owner, for a hold that can span an ``await``."""
     nested = False
+    host: "Ticket | None" = None
+    """The enclosing call whose seat it shares."""
     lent: tuple[tuple["Ticket", Seat], ...] = ()
 
     def sit(self, seats: tuple[Seat, ...], timeout: float | None) -> Device | None:
@@ -38,7 +40,8 @@ class Ticket(Request):
 
         self.nested = True
         for device, _ in seats:
-            if any(seat[0] is device for _, seat in held):
+            self.host = next((ticket for ticket, seat in held if seat[0] is device), None)
+            if self.host is not None:
                 scheduler.release(self)
                 return device
         grace = _GRACE_SECONDS if timeout is None else min(timeout, _GRACE_SECONDS)

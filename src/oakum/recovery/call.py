@@ -3,7 +3,6 @@
 import math
 import numbers
 from collections.abc import Callable, Hashable
-from threading import get_ident
 from typing import Any
 
 from oakum.core.classification import Fault, summarize
@@ -11,7 +10,7 @@ from oakum.core.events import emit
 from oakum.core.sizes import parse_size
 from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
-from oakum.devices.device import Device, cpu, current, gpus, usable
+from oakum.devices.device import Device, cpu, gpus, usable
 from oakum.devices.transfer import to
 from oakum.recovery import leftovers, messages, scheduler
 from oakum.recovery.batches import Batch, Splitter
@@ -19,7 +18,7 @@ from oakum.recovery.failures import Failure, diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
 from oakum.recovery.policy import Policy
-from oakum.recovery.scheduler import Seat, admit_if_idle, release
+from oakum.recovery.scheduler import Seat
 from oakum.recovery.sizing import Fit
 from oakum.recovery.slots import Slots
 from oakum.recovery.stats import Tally
@@ -46,6 +45,10 @@ class Job:
 
 
 class Call(Ticket):
+    job: Job
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
     # These are defaults on the class, so that an ordinary call does not spend time setting them.
     batch: Batch | None = None
     largest_piece = 0
@@ -55,52 +58,31 @@ class Call(Ticket):
     """Which GPU it is leaving and why, if it goes to the CPU."""
     cancelled = False
 
-    def __init__(self, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.job, self.args, self.kwargs = job, args, kwargs
+    @classmethod
+    def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        call = cls()
+        call.job, call.args, call.kwargs = job, args, kwargs
+        return call
 
     def run(self, seats: tuple[Seat, ...] = ()) -> Any:
-        """Makes the call in this thread. ``seats`` is the plan, if it has been made.
-
-        The usual case is written out here, because its budget is the time of a few dozen function calls.
-        """
-        job, outcome = self.job, "failures"
-        tally = job.tally
+        """Makes the call in this thread. ``seats`` is the plan, if it has been made."""
         try:
             try:
-                tally.calls[self] = None
-                seat = job.usual_seats.get(current())
-                self.thread = get_ident()
-                if seat is None or seats or lost or not admit_if_idle(self, seat):
-                    device = self._queue(seats)
-                    result = self._run_on(device)
-                else:
-                    device, since, before, failure = seat[0], mark(), None, None
-                    try:
-                        before = baseline(device)
-                        entry = enter(device)
-                        try:
-                            result = job.function(*self.args, **self.kwargs)
-                        finally:
-                            leave(entry)
-                    except Exception as error:
-                        if (failure := diagnose(error, device)) is None:
-                            raise
-                    if failure is not None:
-                        result = Ladder(self, device).climb(failure, since, before)
-                if type(result) is Failure:
-                    result, device = self._fall_back(result), CPU
-                outcome = "cpu_calls" if device is CPU else "gpu_calls"
-                return result
+                self.job.tally.calls[self] = None
+                device = self._queue(seats)
+                return self.finish(device, self._run_on(device))
             finally:
-                release(self)
-                if self in tally.calls:  # A forked child has forgotten it.
-                    del tally.calls[self]
-                    tally.counts[outcome] += 1
-                if self.lent:
-                    self.stand()
+                self.close()
         except BaseException:
-            self.close()  # Again, in case Ctrl-C landed in the lines above.
+            self.close()  # Again, in case Ctrl-C landed in the line above.
             raise
+
+    def finish(self, device: Device, result: Any) -> Any:
+        """Counts a result. For a ``Failure`` it gets one from the CPU, or raises."""
+        if type(result) is Failure:
+            result, device = self._fall_back(result), CPU
+        self.job.tally.end(self, "cpu_calls" if device is CPU else "gpu_calls")
+        return result
 
     def close(self) -> None:
         self.stand()

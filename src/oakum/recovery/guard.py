@@ -6,10 +6,11 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from oakum.recovery.call import Call, Job
 from oakum.recovery.policy import Policy, read_policy
+from oakum.recovery.shortcut import call_guarded
 from oakum.recovery.slots import Slots
 from oakum.recovery.stats import GuardStats
 
@@ -33,14 +34,17 @@ class Guarded(Generic[P, R]):
         functools.update_wrapper(self, function, updated=())
         self._job = Job(function, name, policy)
 
-    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return Call(self._job, args, kwargs).run()  # type: ignore[no-any-return]
+    if TYPE_CHECKING:
+
+        def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R: ...
+    else:
+        __call__ = call_guarded
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs the call in another thread. Cancelling unqueues it, or stops it between attempts."""
         from oakum.recovery.awaiting import run_awaiting  # asyncio is slow to import.
 
-        return await run_awaiting(Call(self._job, args, kwargs))  # type: ignore[no-any-return]
+        return await run_awaiting(Call.of(self._job, args, kwargs))  # type: ignore[no-any-return]
 
     def stats(self) -> GuardStats:
         """The counts so far. A method's cover all instances."""
@@ -81,7 +85,7 @@ class GuardedMethod(Generic[P, R]):
         self.__func__, self.__self__, self.__doc__ = function, instance, function.__doc__
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        return Call(self.__func__._job, (self.__self__, *args), kwargs).run()  # type: ignore[no-any-return]
+        return call_guarded(self.__func__, self.__self__, *args, **kwargs)  # type: ignore[no-any-return]
 
     async def acall(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         return await self.__func__.acall(self.__self__, *args, **kwargs)

@@ -1,0 +1,55 @@
+"""The usual call: no option to weigh, and nothing else running.
+
+It does what ``Call.run`` would, written out, because its budget is the time of a few dozen function calls.
+"""
+
+from threading import get_ident
+from typing import Any, Protocol
+
+from oakum.devices.choice import enter, leave
+from oakum.devices.copies import mark
+from oakum.devices.device import current
+from oakum.recovery.call import CPU, Call, Job
+from oakum.recovery.failures import diagnose, lost
+from oakum.recovery.ladder import Ladder
+from oakum.recovery.leftovers import baseline
+from oakum.recovery.scheduler import admit_if_idle, release
+
+
+class _HasJob(Protocol):
+    _job: Job
+
+
+def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
+    job, device = guarded._job, current()
+    call = Call()
+    call.job, call.args, call.kwargs = job, args, kwargs
+    if lost or device not in job.usual_seats:
+        return call.run()
+    call.thread = get_ident()
+    tally = job.tally
+    try:
+        try:
+            if not admit_if_idle(call, job.usual_seats[device]):
+                return call.run()
+            tally.calls[call] = None
+            since, before = mark(), None
+            try:
+                before = baseline(device)
+                entry = enter(device)
+                try:
+                    result = job.function(*args, **kwargs)
+                finally:
+                    leave(entry)
+            except Exception as error:
+                if (failure := diagnose(error, device)) is None:
+                    raise
+            else:
+                tally.end(call, "cpu_calls" if device is CPU else "gpu_calls")
+                return result
+            return call.finish(device, Ladder(call, device, whole=True).climb(failure, since, before))
+        finally:
+            release(call)
+    except BaseException:
+        call.close()
+        raise

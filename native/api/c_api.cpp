@@ -47,7 +47,8 @@ Type& required(Type* pointer, const char* name) {
 oakum_block& cleared(oakum_block* block) { return required(block, "block") = {}; }
 
 bool is_empty(const oakum_block& block) {
-  if (block.ptr && !block.opaque) refuse("This block is incomplete. Pass the whole record that Oakum filled in.");
+  if (block.ptr && !block.opaque)
+    refuse("This block is incomplete. Pass the whole record that Oakum filled in.");
   return !block.opaque;
 }
 
@@ -92,10 +93,11 @@ oakum_status oakum_allocate_on(oakum_block* block, size_t size, oakum_stream* op
     if (stream.route.lane && stream.pool.try_allocate(result, size, stream.route)) return;
     result = {};
     if (!is_legacy(stream.handle) && stream.pool.context_changed_since(stream.generation)) {
-      fail(OAKUM_CONTEXT_LOST, stream.pool.device, "This stream was opened before ", device_name(stream.pool.device),
-           " was reset. Close it, and open a new one.");
+      fail(OAKUM_CONTEXT_LOST, stream.pool.device, "This stream was opened before ",
+           device_name(stream.pool.device), " was reset. Close it, and open a new one.");
     }
-    if (!stream.pool.try_allocate(result, size, stream.handle)) result = stream.pool.allocate(size, stream.handle);
+    if (!stream.pool.try_allocate(result, size, stream.handle))
+      result = stream.pool.allocate(size, stream.handle);
   });
 }
 

@@ -30,10 +30,12 @@ void protect_host_pool_from_fork() {
 bool make_pool(std::atomic<Pool*>& slot, int device, std::unique_ptr<Backend> backend, Gpu* gpu) {
   const std::lock_guard lock(registry_mutex());
   if (slot) return false;
-  const Settings settings = Pool::settings_for(device, *backend, gpu);  // Throws before a lane is spent on it.
+  const Settings settings =
+      Pool::settings_for(device, *backend, gpu);  // Throws before a lane is spent on it.
   auto* pool = new Pool(device, std::move(backend), gpu);
   pool->adopt(settings);
-  if (device != OAKUM_CPU) pool->make_room = [](int index) { return HandleLibrary::destroy_idle(Gpu::at(index)); };
+  if (device != OAKUM_CPU)
+    pool->make_room = [](int index) { return HandleLibrary::destroy_idle(Gpu::at(index)); };
   slot = pool;
   return true;
 }
@@ -121,7 +123,8 @@ std::size_t empty_cache(int device) {
 
 HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream) {
   if (device == OAKUM_CPU) {
-    fail(OAKUM_NO_DEVICE, device, "A ", library.recipe.name, " handle needs a GPU, and the current device is the CPU.");
+    fail(OAKUM_NO_DEVICE, device, "A ", library.recipe.name,
+         " handle needs a GPU, and the current device is the CPU.");
   }
   try {
     return library.borrow(Gpu::at(device), stream);
@@ -141,7 +144,8 @@ bool check_resettable(int index) {
   };
   for (Pool* pool : {existing_pool(index), pinned_pools[index].load()}) {
     if (const std::size_t used = pool ? pool->figures().used : 0) {
-      in_use(format_size(used), " of ", pool->device == index ? "" : "pinned ", "buffers are live. Free them first.");
+      in_use(format_size(used), " of ", pool->device == index ? "" : "pinned ",
+             "buffers are live. Free them first.");
     }
   }
   if (const std::size_t count = HandleShelf::on_loan(index)) {

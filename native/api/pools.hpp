@@ -24,7 +24,8 @@ Pool& pinned_pool_of(int gpu);
 void configure(int device, const SettingChanges& changes);
 // Pinned memory counts under the CPU. Starts nothing.
 Pool::Figures figures_of(int device);
-// The pool's idle memory and the libraries' idle handles, for a device or OAKUM_ALL_DEVICES. Returns the bytes.
+// The pool's idle memory and the libraries' idle handles, for a device or OAKUM_ALL_DEVICES. Returns the
+// bytes.
 std::size_t empty_cache(int device);
 
 // If a new handle does not fit, empties the cache and tries again.

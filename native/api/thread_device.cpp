@@ -49,14 +49,16 @@ Binding bind_thread(int device) {
   return make_current(context, context.handle());
 }
 
-void restore_thread(const Binding& earlier) {
+void restore_thread(const Binding& earlier, bool keep_first) {
   chosen = earlier.device;
   if (!earlier.changed_context) return;
   try {
     const DriverVisit visit(earlier.device);
     cu::Context current = nullptr;
     load_driver().CtxGetCurrent(&current);
-    if (current != earlier.context) load_driver().CtxSetCurrent(earlier.context);
+    Gpu* first = keep_first && !earlier.context ? Gpu::if_known(0) : nullptr;
+    const cu::Context wanted = first ? first->context.handle_if_ready() : earlier.context;
+    if (current != wanted) load_driver().CtxSetCurrent(wanted);
   } catch (const Error&) {  // The process has forked or begun to exit since, and has no context to restore.
   }
 }
@@ -66,7 +68,8 @@ void set_default_device(int device) { process_default = device; }
 
 int thread_device() {
   if (chosen != kUnchosen) return chosen;
-  if (int unset = default_device(); unset == kUnchosen) process_default.compare_exchange_strong(unset, first_default());
+  if (int unset = default_device(); unset == kUnchosen)
+    process_default.compare_exchange_strong(unset, first_default());
   return process_default;
 }
 

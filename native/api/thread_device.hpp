@@ -21,7 +21,9 @@ struct Binding {
 Binding bind_thread(int device);
 // Declines where that would be slow.
 std::optional<Binding> try_bind_thread(int device);
-void restore_thread(const Binding& earlier);
+// To CUDA's runtime no context means GPU 0. With `keep_first` a thread that had none gets that GPU's, if it
+// exists, for libraries that make it current only once in each thread.
+void restore_thread(const Binding& earlier, bool keep_first);
 
 // kUnchosen until it has been set, or thread_device() has worked it out.
 int default_device();

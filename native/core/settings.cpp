@@ -12,8 +12,8 @@
 namespace oakum {
 namespace {
 
-constexpr const char* kNames[] = {"pool",      "limit",           "reserve",     "spill",
-                                  "page_size", "large_round_size", "round_cutoff"};
+constexpr const char* kNames[] = {"pool",        "limit", "reserve", "spill", "page_size", "large_round_size",
+                                  "round_cutoff"};
 constexpr std::size_t kLargestStep = 16 * kGiB;
 
 using Texts = std::map<std::string, std::string>;
@@ -104,7 +104,8 @@ Settings parse(const Texts& texts) {
     }
     if (settings.page_size > std::size_t{1} << settings.round_cutoff) {
       refuse("round_cutoff is ", settings.round_cutoff, ", and must be at least ",
-             std::countr_zero(settings.page_size), " for a page_size of ", format_size(settings.page_size), ".");
+             std::countr_zero(settings.page_size), " for a page_size of ", format_size(settings.page_size),
+             ".");
     }
   }
   return settings;
@@ -113,7 +114,7 @@ Settings parse(const Texts& texts) {
 }  // namespace
 
 void change_settings(int device, const SettingChanges& changes,
- const std::function<void(int device, const Settings&)>& check) {
+                     const std::function<void(int device, const Settings&)>& check) {
   const std::lock_guard lock(registry_mutex());
   TextsByDevice next = chosen();
   next.try_emplace(device, next[OAKUM_ALL_DEVICES]);

@@ -67,7 +67,8 @@ Amount parse_amount(std::string_view name, std::string_view text) {
   if (clean.starts_with('+')) clean.erase(0, 1);
   if (clean.starts_with('-')) refuse(name, " cannot be negative, and is ", in_quotes(text), ".");
   if (clean.find(',') != clean.npos) {
-    refuse(name, " is ", in_quotes(text), ", and a comma can mark decimals or thousands. Write \"1.5GiB\" or \"1500MiB\".");
+    refuse(name, " is ", in_quotes(text),
+           ", and a comma can mark decimals or thousands. Write \"1.5GiB\" or \"1500MiB\".");
   }
 
   const char* const end = clean.data() + clean.size();
@@ -79,7 +80,8 @@ Amount parse_amount(std::string_view name, std::string_view text) {
     refuse(name, " must be a size such as 4096, \"512MiB\" or \"1.5G\", not ", in_quotes(text), ".");
   }
   if (unit == "%") {
-    if (problem != std::errc() || number > 100) refuse(name, " is ", in_quotes(text), ", which is above 100%.");
+    if (problem != std::errc() || number > 100)
+      refuse(name, " is ", in_quotes(text), ", which is above 100%.");
     return {0, number};
   }
 
@@ -88,14 +90,16 @@ Amount parse_amount(std::string_view name, std::string_view text) {
     refuse(name, " is ", in_quotes(text), ", which is more than any machine can address.");
   }
   if (*shift == 0 && bytes != std::floor(bytes)) {
-    refuse(name, " is ", in_quotes(text), ", which is no whole number of bytes. Add a unit, as in \"0.5GiB\" or \"50%\".");
+    refuse(name, " is ", in_quotes(text),
+           ", which is no whole number of bytes. Add a unit, as in \"0.5GiB\" or \"50%\".");
   }
   return {static_cast<std::size_t>(bytes), {}};
 }
 
 std::size_t parse_size(std::string_view name, std::string_view text) {
   const Amount amount = parse_amount(name, text);
-  if (amount.percent) refuse(name, " must be a size such as \"512MiB\", not the percentage ", in_quotes(text), ".");
+  if (amount.percent)
+    refuse(name, " must be a size such as \"512MiB\", not the percentage ", in_quotes(text), ".");
   return amount.bytes;
 }
 

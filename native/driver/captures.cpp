@@ -28,14 +28,15 @@ StreamIdentity Captures::identify(cu::Stream stream) {
   const cu::Result known = api.StreamGetCtx(stream, &owner);
   if (is_fatal(known)) context_.check(known, "cuStreamGetCtx");
   if (known != cu::kSuccess || owner != context_.handle()) {
-    refuse("The stream ", static_cast<const void*>(stream), " does not belong to ", device_name(context_.index),
-           ". It is another device's, or has been destroyed.");
+    refuse("The stream ", static_cast<const void*>(stream), " does not belong to ",
+           device_name(context_.index), ". It is another device's, or has been destroyed.");
   }
 
   int status = cu::kCaptureStatusNone;
   cu::Api::Id id = 0;
   cu::Graph graph = nullptr;
-  context_.check(api.StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr), "cuStreamGetCaptureInfo");
+  context_.check(api.StreamGetCaptureInfo(stream, &status, &id, &graph, nullptr, nullptr),
+                 "cuStreamGetCaptureInfo");
   if (status == cu::kCaptureStatusNone) {  // Asking for the id of a capturing stream would spoil the capture.
     context_.check(api.StreamGetId(stream, &id), "cuStreamGetId");
     return {id, stream, nullptr};
@@ -61,8 +62,9 @@ Captures::Capture Captures::join_capture(cu::Stream stream, cu::Api::Id id, cu::
   const auto gone = std::make_shared<std::atomic<bool>>(false);
   auto flag = std::make_unique<GoneFlag>(gone);
   cu::UserObject object = nullptr;
-  context_.check(api.UserObjectCreate(&object, flag.get(), note_graph_gone, 1, cu::kUserObjectNoDestructorSync),
-                 "cuUserObjectCreate");
+  context_.check(
+      api.UserObjectCreate(&object, flag.get(), note_graph_gone, 1, cu::kUserObjectNoDestructorSync),
+      "cuUserObjectCreate");
   flag.release();
   const cu::Result retained = api.GraphRetainUserObject(graph, object, 1, cu::kGraphUserObjectMove);
   if (retained != cu::kSuccess) api.UserObjectRelease(object, 1);
@@ -124,7 +126,8 @@ std::vector<GraphGone> Captures::graphs_near(cu::Stream stream) {
   forget_ended();
   std::vector<GraphGone> graphs;
   for (const Capture& capture : captures_) {
-    if (has_this_thread(capture.threads) || std::ranges::count(capture.streams, stream, &StreamIdentity::handle)) {
+    if (has_this_thread(capture.threads) ||
+        std::ranges::count(capture.streams, stream, &StreamIdentity::handle)) {
       graphs.push_back(capture.graph);
     }
   }

@@ -26,7 +26,9 @@ struct StreamIdentity {
   GraphGone graph;              // Set during a capture.
 };
 
-inline bool is_legacy(const void* stream) { return reinterpret_cast<std::uintptr_t>(stream) <= cu::kStreamLegacy; }
+inline bool is_legacy(const void* stream) {
+  return reinterpret_cast<std::uintptr_t>(stream) <= cu::kStreamLegacy;
+}
 inline bool is_per_thread(const void* stream) {
   return reinterpret_cast<std::uintptr_t>(stream) == cu::kStreamPerThread;
 }

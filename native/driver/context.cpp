@@ -17,7 +17,8 @@ Context::Scope::Scope(Context& context) : visit_(context.index), context_(contex
       pushed_ = true;
     }
     // In the other modes, asking for memory would spoil any graph capture that is in progress.
-    context.check(context.api.ThreadExchangeStreamCaptureMode(&capture_mode_), "cuThreadExchangeStreamCaptureMode");
+    context.check(context.api.ThreadExchangeStreamCaptureMode(&capture_mode_),
+                  "cuThreadExchangeStreamCaptureMode");
   } catch (...) {
     cu::Context popped = nullptr;
     if (pushed_) context.api.CtxPopCurrent(&popped);

@@ -36,7 +36,8 @@ std::string json_text(std::string_view text) { return in_quotes(text, 4096); }
 const char* json_flag(bool flag) { return flag ? "true" : "false"; }
 
 DriverDescription without_gpus(bool present, const std::string& error) {
-  return {0, join("{\"present\": ", json_flag(present), ", \"error\": ", error.empty() ? "null" : json_text(error),
+  return {0, join("{\"present\": ", json_flag(present),
+                  ", \"error\": ", error.empty() ? "null" : json_text(error),
                   ", \"version\": 0, \"path\": \"\", \"gpus\": [], \"context_fence\": false}")};
 }
 
@@ -78,7 +79,8 @@ std::string describe_gpu(const cu::Api& api, int index) {
 // The probe prints the count of GPUs, a space, and the JSON, on one line.
 DriverDescription ask_probe() {
   int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0) return without_gpus(true, join("No pipe to ask it: ", std::strerror(errno)));
+  if (pipe2(ends, O_CLOEXEC) != 0)
+    return without_gpus(true, join("No pipe to ask it: ", std::strerror(errno)));
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
@@ -99,10 +101,12 @@ DriverDescription ask_probe() {
     answer.append(piece, length);
   }
   close(ends[0]);
-  if (problem != 0) return without_gpus(true, join("Could not run ", probe_path, ": ", std::strerror(problem), "."));
+  if (problem != 0)
+    return without_gpus(true, join("Could not run ", probe_path, ": ", std::strerror(problem), "."));
   while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
   }
-  if (!answer.ends_with("}\n")) return without_gpus(true, "The NVIDIA driver crashed or hung while it started.");
+  if (!answer.ends_with("}\n"))
+    return without_gpus(true, "The NVIDIA driver crashed or hung while it started.");
   return {std::stoi(answer), answer.substr(answer.find('{'))};
 }
 

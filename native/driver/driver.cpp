@@ -28,7 +28,8 @@ cu::Api look_up_functions(void* library) {
     constexpr std::uint64_t kLegacyDefaultStream = 1;
     void* address = nullptr;
     int status = 0;
-    if (get_address(name, &address, version, kLegacyDefaultStream, &status) != cu::kSuccess) address = nullptr;
+    if (get_address(name, &address, version, kLegacyDefaultStream, &status) != cu::kSuccess)
+      address = nullptr;
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
     return address != nullptr;
   };
@@ -110,8 +111,8 @@ std::string describe_result(cu::Result result) {
 }
 
 bool is_fatal(cu::Result result) {
-  return result == 226 || result == 700 || result == 702 || result == 710 || (result >= 714 && result <= 719) ||
-         result == 721 || result == 810 || result == 911;
+  return result == 226 || result == 700 || result == 702 || result == 710 ||
+         (result >= 714 && result <= 719) || result == 721 || result == 810 || result == 911;
 }
 
 }  // namespace oakum

@@ -47,6 +47,13 @@ Gpu& Gpu::at(int index) {
   return *gpus[index];
 }
 
+void Gpu::expect_capture() {
+  const Context::Scope scope(context);
+  timeline
+      .poll();  // The last chance for a fence, without which the capture could use nothing that is cached.
+  captures.expect();
+}
+
 void Gpu::finish_work(const char* purpose) {
   const Context::Scope scope(context);
   if (!timeline.wait(timeline.now())) {

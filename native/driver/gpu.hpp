@@ -18,6 +18,9 @@ struct Gpu {
   // Waits for all queued work. Throws OAKUM_IN_USE during a graph capture, naming `purpose`.
   void finish_work(const char* purpose);
 
+  // Before this thread begins a capture. End it with captures.stop_expecting().
+  void expect_capture();
+
   Context context;
   Captures captures{context};
   Timeline timeline{context, captures};

@@ -72,10 +72,12 @@ bool Timeline::wait(Stamp stamp) {
       continue;
     }
 
-    const Fence fence = can_poll() ? *std::ranges::lower_bound(fences_, stamp, {}, &Fence::stamp) : Fence{now_++, {}};
+    const Fence fence =
+        can_poll() ? *std::ranges::lower_bound(fences_, stamp, {}, &Fence::stamp) : Fence{now_++, {}};
     lock.unlock();
     const cu::Api& api = context_->api;
-    context_->check(fence.event ? api.EventSynchronize(fence.event.get()) : api.CtxSynchronize(), "Waiting for the GPU");
+    context_->check(fence.event ? api.EventSynchronize(fence.event.get()) : api.CtxSynchronize(),
+                    "Waiting for the GPU");
     lock.lock();
     pass(fence.stamp);
   }

@@ -51,7 +51,8 @@ HandleLibrary& HandleLibrary::named(std::string_view name) {
 
 void* HandleLibrary::open(bool may_load) const {
   for (const char* file : recipe.files) {
-    if (void* library = file ? dlopen(file, RTLD_NOW | (may_load ? 0 : RTLD_NOLOAD)) : nullptr) return library;
+    if (void* library = file ? dlopen(file, RTLD_NOW | (may_load ? 0 : RTLD_NOLOAD)) : nullptr)
+      return library;
   }
   return nullptr;
 }
@@ -70,7 +71,8 @@ const HandleLibrary::Functions& HandleLibrary::functions() {
   find(found.set_stream, recipe.set_stream);
   for (int at = 0; at < 2; ++at) find(found.resetters[at], recipe.resetters[at]);
   if (!found.create || !found.destroy || (recipe.set_stream && !found.set_stream)) {
-    fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "Cannot borrow a ", recipe.name, " handle: ", recipe.files[0],
+    fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "Cannot borrow a ", recipe.name,
+         " handle: ", recipe.files[0],
          " was not found. Install NVIDIA's package for it, or add its folder to LD_LIBRARY_PATH.");
   }
   const std::lock_guard lock(registry_mutex());
@@ -87,10 +89,11 @@ void* HandleLibrary::create(Gpu& gpu) {
   gpu.context.check(gpu.context.api.MemGetInfo(&free, &total), "cuMemGetInfo");
   const int index = gpu.context.index;
   if (std::ranges::count(recipe.no_memory, status) || free < std::min(kNearlyFull, total / 8)) {
-    fail(OAKUM_OUT_OF_MEMORY, index, "Cannot make a ", recipe.name, " handle on ", device_name(index), ": only ",
-         format_size(free), " of ", format_size(total), " is free. Free some memory first.");
+    fail(OAKUM_OUT_OF_MEMORY, index, "Cannot make a ", recipe.name, " handle on ", device_name(index),
+         ": only ", format_size(free), " of ", format_size(total), " is free. Free some memory first.");
   }
-  fail(OAKUM_DRIVER_ERROR, index, recipe.create, " failed on ", device_name(index), " with status ", status, ".");
+  fail(OAKUM_DRIVER_ERROR, index, recipe.create, " failed on ", device_name(index), " with status ", status,
+       ".");
 }
 
 HandleShelf::Loan HandleLibrary::borrow(Gpu& gpu, void* stream) {
@@ -112,7 +115,8 @@ HandleShelf::Loan HandleLibrary::borrow(Gpu& gpu, void* stream) {
 }
 
 bool HandleLibrary::any_idle(const Gpu& gpu) {
-  return std::ranges::any_of(libraries(), [&](auto* library) { return library->shelf.has_idle(gpu.context.index); });
+  return std::ranges::any_of(libraries(),
+                             [&](auto* library) { return library->shelf.has_idle(gpu.context.index); });
 }
 
 bool HandleLibrary::destroy_idle(Gpu& gpu) {

@@ -1,4 +1,5 @@
-// Free blocks by size, found in constant time: 32 bins for each power of two, and a bitmap of the filled ones.
+// Free blocks by size, found in constant time: 32 bins for each power of two, and a bitmap of the filled
+// ones.
 #pragma once
 
 #include <algorithm>
@@ -66,7 +67,8 @@ class Bins {
   }
 
   Block* first_from(unsigned bin) {
-    if (const std::uint64_t above = filled_[bin / 64] >> bin % 64) return heads_[bin + std::countr_zero(above)];
+    if (const std::uint64_t above = filled_[bin / 64] >> bin % 64)
+      return heads_[bin + std::countr_zero(above)];
     const std::uint64_t words = filled_words_ & (~std::uint64_t{1} << bin / 64);
     if (!words) return nullptr;
     const unsigned word = std::countr_zero(words);

@@ -6,7 +6,8 @@
 
 namespace oakum {
 
-std::size_t Extents::claim_idle(Claims& claims, std::size_t wanted, bool only_quiet, const Lane* last_to_give) {
+std::size_t Extents::claim_idle(Claims& claims, std::size_t wanted, bool only_quiet,
+                                const Lane* last_to_give) {
   std::vector<Lane*> lanes = supply_.lanes.all();
   std::ranges::stable_partition(lanes, [&](Lane* lane) { return lane != last_to_give; });
   std::size_t claimed = 0;
@@ -26,7 +27,8 @@ std::size_t Extents::claim_idle(Claims& claims, std::size_t wanted, bool only_qu
     for (Block* block : candidates) {
       const std::uintptr_t end = block->end();
       for (auto extent = mapped_.lower_bound(block->address);
-           claimed < wanted && extent != mapped_.end() && extent->first + extent->second.size <= end; ++extent) {
+           claimed < wanted && extent != mapped_.end() && extent->first + extent->second.size <= end;
+           ++extent) {
         block = claims.add(block, {extent->first, extent->second.size})->right;
         claimed += extent->second.size;
       }
@@ -91,7 +93,8 @@ std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
 
   try {
     for (const auto [block, has_memory] : site.pieces) {
-      for (std::uintptr_t at = block->address; !has_memory && at < block->end(); at = placed.back().range.end()) {
+      for (std::uintptr_t at = block->address; !has_memory && at < block->end();
+           at = placed.back().range.end()) {
         if (place({at, block->end() - at})) continue;
         undo(std::exchange(placed, {}), held_before);
         return asked_for;
@@ -143,7 +146,8 @@ void Extents::check(std::vector<Range> ranges) const {
   std::vector<Range> extents;
   for (const auto& [address, extent] : mapped_) extents.push_back({address, extent.size});
   if (joined(ranges) != joined(extents)) {
-    fail(OAKUM_DRIVER_ERROR, kNoParticularDevice, "The pool is corrupt: blocks and extents cover different addresses.");
+    fail(OAKUM_DRIVER_ERROR, kNoParticularDevice,
+         "The pool is corrupt: blocks and extents cover different addresses.");
   }
 }
 

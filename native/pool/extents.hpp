@@ -24,7 +24,8 @@ class Extents {
 
   // Claims extents in which nothing is live, one a piece, up to at least `wanted` bytes. Returns their bytes.
   std::size_t claim_idle(Claims& claims, std::size_t wanted, bool only_quiet, const Lane* last_to_give);
-  // Turns claimed extents into spares. Unmapping does not wait for the device, so their stamps must have passed.
+  // Turns claimed extents into spares. Unmapping does not wait for the device, so their stamps must have
+  // passed.
   void unmap(Claims& claims);
   // Gives memory to every piece that has none, spares first. Does all or nothing. If the backend runs out,
   // returns how many bytes the pool would have held had it not.

@@ -6,11 +6,12 @@ namespace oakum {
 namespace {
 
 // Walks from a hole in one direction until `size` bytes are covered, starting at the free block behind it.
-std::optional<Heap::Site> walk(Block* hole, Block* Block::*ahead, Block* Block::*behind, std::size_t size,
+std::optional<Heap::Site> walk(Block* hole, Block* Block::* ahead, Block* Block::* behind, std::size_t size,
                                std::size_t page, std::size_t missing_to_beat) {
   Block* const start = (hole->*behind)->state == Block::kFree ? hole->*behind : hole;
   std::size_t covered = 0, missing = 0;
-  for (Block* block = start; block->state == Block::kFree || block->state == Block::kHole; block = block->*ahead) {
+  for (Block* block = start; block->state == Block::kFree || block->state == Block::kHole;
+       block = block->*ahead) {
     const bool is_hole = block->state == Block::kHole;
     const std::size_t part = std::min(block->size, round_up(size - covered, is_hole ? page : 1));
     covered += part;
@@ -57,7 +58,8 @@ std::optional<Heap::Site> Heap::best_site(std::size_t size, std::size_t page) co
     for (const bool rightwards : {true, false}) {
       const auto ahead = rightwards ? &Block::right : &Block::left;
       const auto behind = rightwards ? &Block::left : &Block::right;
-      if (const auto site = walk(hole, ahead, behind, size, page, best ? best->missing : kUnlimited)) best = site;
+      if (const auto site = walk(hole, ahead, behind, size, page, best ? best->missing : kUnlimited))
+        best = site;
     }
   }
   return best;

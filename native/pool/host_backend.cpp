@@ -44,7 +44,9 @@ class HostBackend : public Backend {
   void unreserve(Range range) override { munmap(start(range), range.size); }
   std::optional<Physical> create(std::size_t) override { return 0; }
   void release(Physical) override {}
-  bool map(Range range, Physical) override { return mprotect(start(range), range.size, PROT_READ | PROT_WRITE) == 0; }
+  bool map(Range range, Physical) override {
+    return mprotect(start(range), range.size, PROT_READ | PROT_WRITE) == 0;
+  }
 
   // It stays writable: a change of protection at every hole would run into the kernel's limit on mappings.
   void unmap(Range range) override { madvise(start(range), range.size, MADV_DONTNEED); }

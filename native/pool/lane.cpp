@@ -9,7 +9,10 @@ namespace oakum {
 Lane* Lane::all_[kMostLanes];
 
 Lane::Lane(Pool& pool_, std::uint32_t number, std::size_t large_from)
-    : pool(pool_), records(number), heaps{{records, kSmallHeap}, {records, kLargeHeap}}, large_from_(large_from) {}
+    : pool(pool_),
+      records(number),
+      heaps{{records, kSmallHeap}, {records, kLargeHeap}},
+      large_from_(large_from) {}
 
 Lane& Lane::create(Pool& pool, std::size_t large_from) {
   static std::atomic<std::uint64_t> count{0};
@@ -60,7 +63,8 @@ std::size_t Lane::check(std::vector<Range>& mapped) {
     live += block.state == Block::kLive ? block.size : 0;
     with_memory += block.state == Block::kHole ? 0 : block.size;
     if (block.home == kPlain) return;
-    require(block.size > 0 && (block.address | block.size) % kAlignment == 0, "a block is empty or unaligned");
+    require(block.size > 0 && (block.address | block.size) % kAlignment == 0,
+            "a block is empty or unaligned");
     require(block.left->right == &block && block.right->left == &block, "neighbours disagree");
     require(block.left->end() == block.address && block.end() == block.right->address, "a gap or an overlap");
     require(block.state != block.right->state || (block.state != Block::kFree && block.state != Block::kHole),

@@ -84,7 +84,8 @@ class alignas(128) Lane {
 
   BlockRecords records;
   Heap heaps[2];
-  std::unordered_map<std::size_t, Block*> size_classes;  // Shelves for the pools that neither split nor merge.
+  std::unordered_map<std::size_t, Block*>
+      size_classes;  // Shelves for the pools that neither split nor merge.
 
   cu::Stream handle = nullptr;
   GraphGone graph;

@@ -8,7 +8,9 @@ namespace {
 // Nobody tells us when a stream is destroyed, so beyond this many, an idle stream gives up its lane.
 constexpr std::ptrdiff_t kMostStreamLanes = 64;
 
-bool serves_a_stream(const Lane* lane) { return lane->key != kNoKey && lane->key != kLegacyKey && !lane->graph; }
+bool serves_a_stream(const Lane* lane) {
+  return lane->key != kNoKey && lane->key != kLegacyKey && !lane->graph;
+}
 
 }  // namespace
 
@@ -20,7 +22,8 @@ LaneTable::LaneTable(Pool& pool, Timeline& timeline, std::size_t page)
 Lane& LaneTable::lane_for(const StreamIdentity& stream) {
   if (stream.key == kLegacyKey) return legacy;
   const std::lock_guard lock(mutex_);
-  if (const auto known = std::ranges::find(lanes_, stream.key, &Lane::key); known != lanes_.end()) return **known;
+  if (const auto known = std::ranges::find(lanes_, stream.key, &Lane::key); known != lanes_.end())
+    return **known;
 
   retire_finished(stream);
   Lane* lane = find_spare(stream.graph != nullptr);
@@ -36,15 +39,23 @@ void LaneTable::retire(Lane& lane) {
   const std::lock_guard lock(lane.lock);
   lane.key = kNoKey;
   lane.handle = nullptr;
-  lane.graph = nullptr;
   lane.bound_at = lane.serial;
   lane.retired_at = timeline_.now();
+  if (!std::exchange(lane.graph, nullptr)) return;
+  // A program that allocates only inside captures gives us no moment for a fence, and should need none.
+  lane.retired_at = 0;
+  lane.records.for_each([&](const Block& block) {
+    if (block.state == Block::kFree || block.state == Block::kShelved || block.state == Block::kClaimed) {
+      lane.retired_at = std::max(lane.retired_at, block.stamp);
+    }
+  });
 }
 
 void LaneTable::retire_finished(const StreamIdentity& newcomer) {
   for (Lane* lane : lanes_) {
     // A known handle with a new id means that the old stream was destroyed.
-    const bool replaced = lane->handle == newcomer.handle && !newcomer.graph && !is_per_thread(newcomer.handle);
+    const bool replaced =
+        lane->handle == newcomer.handle && !newcomer.graph && !is_per_thread(newcomer.handle);
     if (lane->graph ? !lane->is_frozen() : replaced) retire(*lane);
   }
   if (std::ranges::count_if(lanes_, serves_a_stream) < kMostStreamLanes) return;

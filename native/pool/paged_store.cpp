@@ -1,6 +1,6 @@
 #include "pool/paged_store.hpp"
 
-#include <cstdlib>
+#include <cmath>
 
 namespace oakum {
 namespace {
@@ -11,6 +11,15 @@ constexpr int kMostRounds = 64;
 double knob(const char* name, double fallback) {
   const char* text = std::getenv(name);
   return text ? std::atof(text) : fallback;
+}
+
+// The driver's time goes by the number of extents, and an extent with one live byte can go nowhere. The two
+// costs balance at a size that grows with the square root of what the pool could hold: 2 MiB extents in
+// 1 GiB, 14 MiB in 20 GiB. A pool that is still small keeps them small, whatever the card.
+std::size_t largest_extent(std::size_t budget, std::size_t demand, std::size_t page) {
+  const auto balanced =
+      static_cast<std::size_t>(std::sqrt(static_cast<double>(budget) * knob("K_A", 16) * kKiB));
+  return std::max(round_down(std::min(balanced, demand / 16), page), page);
 }
 
 // Returns how many of the site's bytes have no memory.
@@ -70,13 +79,15 @@ Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
   return borrow(request, path);
 }
 
-PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std::size_t missing, bool has_deferred,
-                                      SlowPath& path, std::size_t& most_held) {
+PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std::size_t missing,
+                                      bool has_deferred, SlowPath& path, std::size_t& most_held) {
   Room room = measure_room(request.size, missing, most_held);
   {
     Claims idle;
     std::size_t found = 0;
-    const auto lacking = [&](std::size_t growth) { return excess(missing, extents.spare_bytes() + found + growth); };
+    const auto lacking = [&](std::size_t growth) {
+      return excess(missing, extents.spare_bytes() + found + growth);
+    };
     if (lacking(room.freely)) {
       supply_.timeline.poll();
       found += extents.claim_idle(idle, lacking(room.freely), true, &request.lane);
@@ -86,10 +97,12 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
       const bool must_wait = lacking(room.at_all);
       found += extents.claim_idle(idle, lacking(room.above_reserve), false, &request.lane);
       const bool busy = !supply_.timeline.has_passed(idle.newest);
-      if (!path.has_turn() && (busy || lacking(room.at_all) || (has_deferred && lacking(room.above_reserve)))) {
+      if (!path.has_turn() &&
+          (busy || lacking(room.at_all) || (has_deferred && lacking(room.above_reserve)))) {
         return Step::kAgain;
       }
-      if (lacking(room.at_all)) return has_deferred && supply_.timeline.can_wait() ? Step::kAgain : Step::kNoMemory;
+      if (lacking(room.at_all))
+        return has_deferred && supply_.timeline.can_wait() ? Step::kAgain : Step::kNoMemory;
       if (!busy) break;
       if (!path.wait(idle.newest)) return must_wait ? Step::kNoMemory : Step::kAgain;
       room = measure_room(request.size, missing, most_held);  // Others may have grown meanwhile.
@@ -107,8 +120,10 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
 
 PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t missing, std::size_t most_held) {
   const std::size_t page = supply_.backend.page, held = supply_.held, free = supply_.backend.free_bytes();
-  const std::size_t at_all = round_down(std::min(free, excess(std::min(supply_.limit(), most_held), held)), page);
-  // By default 5% of what this pool could have, so that a card which others have filled does not make it thrash.
+  const std::size_t at_all =
+      round_down(std::min(free, excess(std::min(supply_.limit(), most_held), held)), page);
+  // By default 5% of what this pool could have, so that a card which others have filled does not make it
+  // thrash.
   const auto& reserve = supply_.settings.reserve;
   const std::size_t kept = reserve ? reserve->of(supply_.backend.total) : (free + held) / 20;
   const std::size_t above_reserve = round_down(std::min(at_all, excess(free, kept)), page);
@@ -116,15 +131,11 @@ PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t missing,
   const std::size_t demand = std::max(peak, used + size);
   const std::size_t comfortable = excess(demand + demand / 2 + 32 * page, held);
   // With no way to poll, nothing becomes quiet unless we wait for it.
-  const std::size_t before_waiting = supply_.timeline.can_poll() ? above_reserve : std::min(above_reserve, comfortable);
+  const std::size_t before_waiting =
+      supply_.timeline.can_poll() ? above_reserve : std::min(above_reserve, comfortable);
 
-  // The driver's time goes by the extent, and the waste by the extent's size. So extents are sized by what
-  // the pool could ever hold: a fixed share of that is all that they can strand.
-  static const double a = knob("K_A", 400), b = knob("K_B", 16), c = knob("K_C", 0);
-  const std::size_t budget = held + at_all;
-  std::size_t extent = std::min(std::size_t(budget / a), std::size_t(demand / b));
-  if (c) extent = std::max(extent, std::min(std::size_t(missing / c), std::size_t(excess(budget, demand) / knob("K_D", 50))));
-  return {std::min(above_reserve, comfortable), before_waiting, at_all, std::max(round_down(extent + page / 2, page), page)};
+  return {std::min(above_reserve, comfortable), before_waiting, at_all,
+          largest_extent(held + at_all, demand, page)};
 }
 
 bool PagedStore::add_addresses(Lane& lane, std::size_t size) {

@@ -49,9 +49,11 @@ Outcome PlainStore::allocate(const Request& request, SlowPath& path) {
 
     const auto [used, peak] = supply_.lanes.usage();
     // With no way to poll, deferred blocks would pile up for as long as there is memory.
-    const bool piling_up = has_deferred && !supply_.timeline.can_poll() && supply_.held > 2 * peak + 64 * kMiB;
+    const bool piling_up =
+        has_deferred && !supply_.timeline.can_poll() && supply_.held > 2 * peak + 64 * kMiB;
     const bool tight = supply_.held > used && (piling_up || backend.free_bytes() < reserve + request.size);
-    if (supply_.held + request.size <= supply_.limit() && (emptied || !tight || !supply_.timeline.can_wait())) {
+    if (supply_.held + request.size <= supply_.limit() &&
+        (emptied || !tight || !supply_.timeline.can_wait())) {
       if (const auto address = backend.allocate(request.size)) {
         supply_.held += request.size;
         ++blocks_;

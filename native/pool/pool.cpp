@@ -84,7 +84,8 @@ Pool::Route Pool::recent_route(void* stream) {
   int status = cu::kCaptureStatusNone;
   cu::Api::Id id = 0;
   if (api.StreamIsCapturing(static_cast<cu::Stream>(stream), &status) != cu::kSuccess ||
-      status != cu::kCaptureStatusNone || api.StreamGetId(static_cast<cu::Stream>(stream), &id) != cu::kSuccess) {
+      status != cu::kCaptureStatusNone ||
+      api.StreamGetId(static_cast<cu::Stream>(stream), &id) != cu::kSuccess) {
     return {};
   }
   const RecentRoute& recent = recent_slot(id);
@@ -139,7 +140,9 @@ Outcome Pool::allocate_in(Lane& lane, StreamKey key, std::size_t size) {
     return {Outcome::kNoMemory};
   }
 
-  const auto attempt = [&] { return paged ? paged_.allocate(request, path) : plain_.allocate(request, path); };
+  const auto attempt = [&] {
+    return paged ? paged_.allocate(request, path) : plain_.allocate(request, path);
+  };
   Outcome outcome = attempt();
   if (outcome.verdict == Outcome::kNoMemory && !(paged ? plain_.empty() : paged_.extents.empty())) {
     release_idle(path);  // What an earlier kind of pool has left.
@@ -171,22 +174,25 @@ void Pool::fail_for_memory(std::size_t size) {
                               : kind_ == PoolKind::kPaged ? round_up(size, backend_->page)
                                                           : size_class(kind_, supply_.settings, size);
   lock.unlock();
-  const std::string what = join("Cannot allocate ", format_size(size), is_pinned() ? " of pinned host memory" : "",
-                                " on ", device_name(device));
+  const std::string what = join("Cannot allocate ", format_size(size),
+                                is_pinned() ? " of pinned host memory" : "", " on ", device_name(device));
   if (rounded > std::min(limit, backend_->total)) {
-    const std::string rounding = size > std::min(limit, backend_->total) ? "" : join(", rounded up to ", format_size(rounded));
+    const std::string rounding =
+        size > std::min(limit, backend_->total) ? "" : join(", rounded up to ", format_size(rounded));
     if (limit < backend_->total) {
       fail(OAKUM_TOO_LARGE, device, what, rounding, ": its limit is ", format_size(limit),
            ". Ask for less, or raise the limit.");
     }
-    fail(OAKUM_TOO_LARGE, device, what, rounding, ": it has ", format_size(backend_->total), " in all. Ask for less.");
+    fail(OAKUM_TOO_LARGE, device, what, rounding, ": it has ", format_size(backend_->total),
+         " in all. Ask for less.");
   }
   const Figures now = figures();
   const std::size_t free = backend_->free_bytes();
   const bool limited = excess(limit, now.used + now.cached) < free;
   fail(OAKUM_OUT_OF_MEMORY, device, what, ": ", format_size(now.used), " is in use",
-       limited ? join(" under a limit of ", format_size(limit))
-               : join(" in the pool, and ", format_size(free), " of ", format_size(backend_->total), " is free"),
+       limited
+           ? join(" under a limit of ", format_size(limit))
+           : join(" in the pool, and ", format_size(free), " of ", format_size(backend_->total), " is free"),
        now.cached ? join(", with ", format_size(now.cached), " cached that cannot serve it") : "",
        timeline_.can_wait() ? "" : " while a CUDA graph is being captured",
        limited ? ". Free some memory, or raise the limit." : ". Free some memory, or ask for less.");
@@ -207,6 +213,7 @@ void Pool::free(const oakum_block& freed) {
     }
   };
   std::vector<GraphGone> graphs;
+  bool only_in_its_graph = false;
   std::unique_lock lock(lane.lock);
   if (!is_live(freed)) refuse_freed_block();
   if (pool.alerts_ & Context::kCapturing) {
@@ -214,7 +221,7 @@ void Pool::free(const oakum_block& freed) {
     const GraphGone own_graph = lane.graph;  // Which already holds the whole lane.
     lock.unlock();
     with_driver([&] { graphs = pool.gpu->captures.graphs_near(stream); });
-    std::erase(graphs, own_graph);
+    only_in_its_graph = std::erase(graphs, own_graph) > 0;
     for (const GraphGone& graph : graphs) pool.graph_holds_.add(block, graph);
     lock.lock();
     if (!is_live(freed)) refuse_freed_block();
@@ -223,7 +230,8 @@ void Pool::free(const oakum_block& freed) {
   const bool is_own = lane.is_own(block) || !pool.gpu;
   const bool uncached = block->home == kPlain && pool.kind_ == PoolKind::kNone;
   lane.used -= block->size;
-  block->stamp = pool.timeline_.now();
+  // Made and freed within one capture, it has no work but the graph's, and needs no fence once that is gone.
+  block->stamp = only_in_its_graph && is_own ? 0 : pool.timeline_.now();
   if (block->recorded || !graphs.empty()) {
     block->state = Block::kInGraph;
   } else if (is_own) {
@@ -274,7 +282,8 @@ bool Pool::share(const oakum_block& live) {
 
 void Pool::release_idle(SlowPath& path) {
   path.take_turn();
-  if (supply_.collect_deferred() && timeline_.can_wait() && path.wait(timeline_.now())) supply_.collect_deferred();
+  if (supply_.collect_deferred() && timeline_.can_wait() && path.wait(timeline_.now()))
+    supply_.collect_deferred();
   paged_.release_idle(path);
   plain_.release_idle(path);
 }
@@ -321,7 +330,8 @@ void Pool::check() {
     backed += lane->check(mapped);
   }
   paged_.extents.check(std::move(mapped));
-  if (backed != supply_.held) fail(OAKUM_DRIVER_ERROR, device, "The pool is corrupt: it has lost track of memory.");
+  if (backed != supply_.held)
+    fail(OAKUM_DRIVER_ERROR, device, "The pool is corrupt: it has lost track of memory.");
 }
 
 void Pool::lock_everything() {

@@ -42,7 +42,9 @@ const char* class_name(oakum_status status) {
 
 bool is_integer(nb::handle value) { return PyIndex_Check(value.ptr()) && !PyBool_Check(value.ptr()); }
 
-std::string shown(nb::handle value) { return nb::cast<std::string>(run_python([&] { return PyObject_ASCII(value.ptr()); })); }
+std::string shown(nb::handle value) {
+  return nb::cast<std::string>(run_python([&] { return PyObject_ASCII(value.ptr()); }));
+}
 
 nb::object attribute(nb::handle owner, const char* name) {
   PyObject* found = or_park([&] { return PyObject_GetAttrString(owner.ptr(), name); });
@@ -57,7 +59,8 @@ nb::object stream_number(nb::handle stream) {
     return (PyCallable_Check(protocol.ptr()) ? call(protocol) : protocol)[1];
   }
   for (const char* name : {"cuda_stream", "ptr", "handle", "value"}) {
-    if (nb::object inner = attribute(stream, name)) return inner.is_none() ? nb::int_(0) : stream_number(inner);
+    if (nb::object inner = attribute(stream, name))
+      return inner.is_none() ? nb::int_(0) : stream_number(inner);
   }
   if (attribute(stream, "getPtr")) return nb::int_(stream);  // The handle classes of NVIDIA's bindings.
   throw nb::type_error(join("stream must be a CUDA stream or its handle, not ", shown(stream), ".").c_str());
@@ -66,7 +69,8 @@ nb::object stream_number(nb::handle stream) {
 }  // namespace
 
 nb::str to_text(std::string_view text) {
-  return nb::steal<nb::str>(PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
+  return nb::steal<nb::str>(
+      PyUnicode_DecodeUTF8(text.data(), static_cast<Py_ssize_t>(text.size()), "replace"));
 }
 
 void set_python_error(const Error& error) {
@@ -89,7 +93,8 @@ void set_python_error_from_exception() {
   } catch (nb::python_error& error) {
     error.restore();
   } catch (const nb::builtin_exception& error) {
-    PyErr_SetString(error.type() == nb::exception_type::buffer_error ? PyExc_BufferError : PyExc_TypeError, error.what());
+    PyErr_SetString(error.type() == nb::exception_type::buffer_error ? PyExc_BufferError : PyExc_TypeError,
+                    error.what());
   } catch (const Error& error) {
     set_python_error(error);
   } catch (const std::bad_alloc&) {
@@ -138,7 +143,8 @@ std::size_t size_argument(const char* name, nb::handle value) {
   if (PyUnicode_Check(value.ptr())) return parse_size(name, nb::cast<std::string>(value));
   if (PyFloat_Check(value.ptr())) return parse_size(name, nb::cast<std::string>(nb::str(nb::float_(value))));
   if (!is_integer(value)) {
-    throw nb::type_error(join(name, " must be a number of bytes, or text such as \"4MiB\", not ", shown(value), ".").c_str());
+    throw nb::type_error(
+        join(name, " must be a number of bytes, or text such as \"4MiB\", not ", shown(value), ".").c_str());
   }
   return parse_size(name, shown(run_python([&] { return PyNumber_Index(value.ptr()); })));
 }

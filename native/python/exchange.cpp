@@ -107,7 +107,8 @@ nb::object dlpack(nb::pointer_and_handle<Buffer> self, nb::handle stream, std::o
   void* consumer = unordered ? nullptr : stream_handle(stream);
   share(buffer, [&](Timeline& timeline) {
     if (unordered || (is_legacy(consumer) && is_legacy(buffer.stream))) return;
-    timeline.put_behind_everything(static_cast<cu::Stream>(consumer));  // Inside a capture, order is the user's.
+    timeline.put_behind_everything(
+        static_cast<cu::Stream>(consumer));  // Inside a capture, order is the user's.
   });
   return max_version && max_version->first >= 1 ? make_capsule<Versioned>(self.h, buffer)
                                                 : make_capsule<Unversioned>(self.h, buffer);
@@ -140,7 +141,8 @@ int get_host_view(PyObject* self, Py_buffer* view, int flags) {
   try {
     if (!nb::inst_ready(self)) throw nb::type_error("A Buffer comes from oakum.allocate().");
     if (buffer.on_gpu()) {
-      throw nb::buffer_error(join("The host cannot view memory on ", device_name(buffer.pool.device), ". Use read().").c_str());
+      throw nb::buffer_error(
+          join("The host cannot view memory on ", device_name(buffer.pool.device), ". Use read().").c_str());
     }
     share(buffer, [](Timeline&) {});
   } catch (const std::exception&) {
@@ -148,7 +150,8 @@ int get_host_view(PyObject* self, Py_buffer* view, int flags) {
     return -1;
   }
   buffer.add_view();
-  return PyBuffer_FillInfo(view, self, buffer.size ? buffer.block.ptr : &nothing, static_cast<Py_ssize_t>(buffer.size), 0, flags);
+  return PyBuffer_FillInfo(view, self, buffer.size ? buffer.block.ptr : &nothing,
+                           static_cast<Py_ssize_t>(buffer.size), 0, flags);
 }
 
 void release_host_view(PyObject* self, Py_buffer*) { nb::inst_ptr<Buffer>(self)->drop_view(); }

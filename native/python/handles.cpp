@@ -33,14 +33,16 @@ struct Loan {
 template <typename Function>
 auto on_device(int device, Function function) {
   const Binding earlier = without_gil([&] { return bind_thread(device); });
-  const OnExit restore([&] { restore_thread(earlier); });
+  const OnExit restore([&] { restore_thread(earlier, true); });
   return function();
 }
 
 // The shelf owns one reference to each handle.
 class UserPool {
  public:
-  UserPool(nb::object create_, nb::object destroy_) : create(create_), destroy(destroy_) { user_pools.insert(this); }
+  UserPool(nb::object create_, nb::object destroy_) : create(create_), destroy(destroy_) {
+    user_pools.insert(this);
+  }
   ~UserPool() { user_pools.erase(this); }
 
   Loan* borrow(int device) {
@@ -115,12 +117,16 @@ void destroy_idle_user_handles(int device) {
 void bind_handles(nb::module_& module) {
   using namespace nb::literals;
   static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(visit_functions)}, {0, nullptr}};
-  nb::class_<Loan>(module, "Loan", nb::is_final()).def_ro("value", &Loan::value).def("give_back", &Loan::give_back);
+  nb::class_<Loan>(module, "Loan", nb::is_final())
+      .def_ro("value", &Loan::value)
+      .def("give_back", &Loan::give_back);
   nb::class_<UserPool>(module, "HandlePool", nb::type_slots(slots), nb::is_final())
       .def(nb::init<nb::object, nb::object>(), "create"_a, "destroy"_a)
       .def("borrow", &UserPool::borrow, "index"_a)
       .def("close", &UserPool::close);
-  module.def("library_loaded", [](const std::string& name) { return HandleLibrary::named(name).is_loaded(); }, "library"_a);
+  module.def(
+      "library_loaded", [](const std::string& name) { return HandleLibrary::named(name).is_loaded(); },
+      "library"_a);
   module.def("borrow_handle", borrow_from_library, "library"_a, "index"_a, "stream"_a.none());
 }
 

@@ -64,7 +64,7 @@ std::size_t empty_caches(int index) {
 
 void begin_capture(int index, std::uintptr_t stream, nb::callable begin) {
   Gpu& gpu = *without_gil([&] { return &Gpu::at(index); });
-  without_gil([&] { gpu.captures.expect(); });
+  without_gil([&] { gpu.expect_capture(); });
   const OnExit done([&] { gpu.captures.stop_expecting(); });
   call(begin);
   without_gil([&] {
@@ -79,11 +79,11 @@ nb::bytes bind(int index) {
   return nb::bytes(&*earlier, sizeof(Binding));
 }
 
-void restore(nb::bytes token) {
+void restore(nb::bytes token, bool keep_first) {
   Binding earlier;
   if (token.size() != sizeof earlier) refuse("This is not a token from bind_thread.");
   std::memcpy(&earlier, token.data(), sizeof earlier);
-  restore_thread(earlier);
+  restore_thread(earlier, keep_first);
 }
 
 void bind_text(nb::module_& module) {
@@ -105,8 +105,10 @@ void bind_devices(nb::module_& module) {
   module.def("synchronize", releasing_gil(synchronize), "index"_a);
   module.def("reset", reset_device, "index"_a, "force"_a);
   module.def("bind_thread", bind);
-  module.def("restore_thread", restore);
-  module.def("set_default_device", [](std::optional<int> index) { set_default_device(index.value_or(kUnchosen)); }, "index"_a.none());
+  module.def("restore_thread", restore, "token"_a, "keep_first"_a = false);
+  module.def(
+      "set_default_device", [](std::optional<int> index) { set_default_device(index.value_or(kUnchosen)); },
+      "index"_a.none());
   module.def("connect_devices", connect_devices, "choice"_a, "resolve"_a, "device_at"_a);
 }
 
@@ -160,5 +162,6 @@ NB_MODULE(_native, module) {
 
   Py_AtExit(oakum::close_driver);
   // Another library may have started the driver, and once forked it is too late to ask.
-  nb::module_::import_("os").attr("register_at_fork")("before"_a = nb::cpp_function([] { oakum::driver_started(); }));
+  nb::module_::import_("os").attr("register_at_fork")("before"_a =
+                                                          nb::cpp_function([] { oakum::driver_started(); }));
 }

@@ -47,8 +47,8 @@ def reset(index: int, force: bool) -> None:
 def bind_thread(index: int) -> object:
     """Makes ``index`` this thread's device for C callers and, for a GPU, for CUDA. Returns an undo token."""
 
-def restore_thread(token: object) -> None:
-    """Undoes ``bind_thread``. Makes no context."""
+def restore_thread(token: object, keep_first: bool = False) -> None:
+    """Undoes ``bind_thread``. Makes no context. With ``keep_first``, none becomes GPU 0's, if it exists."""
 
 def set_default_device(index: int | None) -> None:
     """The process default, for ``allocate`` and C callers. None forgets it."""

@@ -1,0 +1,177 @@
+import ctypes
+import gc
+import itertools
+import threading
+
+import pytest
+
+import oakum
+from oakum.testing import hog, simulator
+from support import driver, isolated
+
+MiB = 1 << 20
+LIBRARIES = ["cublas", "cublaslt", "cudnn", "cusolver", "cusparse"]
+
+
+def in_waves(function, waves, width=4):
+    for _ in range(waves):
+        threads = [threading.Thread(target=function) for _ in range(width)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+
+
+@isolated(on=("simulator", "gpu"))
+def test_a_handle_has_one_borrower_and_is_then_reused():
+    for library in LIBRARIES:
+        with oakum.handle(library) as first, oakum.handle(f" {library.upper()} ") as second:
+            assert first != second
+        with oakum.handle(library) as again:
+            assert again in (first, second)
+
+
+@isolated
+def test_handles_outlive_their_threads():
+    together = threading.Barrier(4)
+
+    def borrow():
+        with oakum.handle("cublas"):
+            together.wait()
+
+    in_waves(borrow, 25)
+    assert (simulator.calls("cublasCreate"), simulator.calls("cublasDestroy")) == (4, 0)
+
+
+@isolated(on=("simulator", "gpu"))
+def test_a_handle_is_bound_to_its_borrowers_stream():
+    driver.use()
+    for stream in (driver.create_stream(), None, driver.create_stream()):
+        with oakum.handle("cublas", stream) as handle:
+            bound = ctypes.c_void_p()
+            ctypes.CDLL("libcublas.so.13").cublasGetStream_v2(ctypes.c_void_p(handle), ctypes.byref(bound))
+            assert bound.value == stream
+
+
+@isolated(gpus=2)
+def test_each_gpu_has_its_own_handles_and_emptying_frees_only_idle_ones():
+    with oakum.gpu(1), oakum.handle("cublas") as idle:
+        pass
+    assert simulator.live("contexts_made", 0) == 0
+    with oakum.handle("cublas") as borrowed:
+        assert borrowed != idle
+        assert oakum.empty_cache() == 64 * MiB
+        assert (simulator.live("cublas", 0), simulator.live("cublas", 1)) == (1, 0)
+
+
+@isolated
+def test_handles_and_the_pool_make_room_for_each_other():
+    oakum.allocate(220 * MiB)
+    with oakum.handle("cublas"):
+        assert oakum.gpu().memory().cached == 0
+    kept = oakum.allocate(220 * MiB)
+    assert simulator.live("cublas") == 0
+    with (
+        pytest.raises(oakum.OutOfMemory, match=r"cublas handle on cuda:0: only 36\.0 MiB"),
+        oakum.handle("cublas"),
+    ):
+        pass
+    assert kept.size == oakum.gpu().memory().used
+
+
+@isolated
+def test_a_wrong_library_or_device_is_refused():
+    with pytest.raises(ValueError, match='Unknown library "cufft"'), oakum.handle("cufft"):
+        pass
+    with oakum.cpu(), pytest.raises(oakum.NoDevice, match="needs a GPU"), oakum.handle("cublas"):
+        pass
+
+
+@isolated(gpus=2)
+def test_a_users_handles_are_made_and_destroyed_on_their_own_device():
+    numbers, destroyed = itertools.count(), []
+    pool = oakum.HandlePool(
+        lambda: (next(numbers), driver.current_device()),
+        lambda handle: destroyed.append((handle, driver.current_device())),
+    )
+    with pool.borrow(1) as first, pool.borrow(1) as second, pool.borrow(0) as third:
+        assert [first, second, third] == [(0, 1), (1, 1), (2, 0)]
+    with pytest.raises(KeyError), pool.borrow(1) as again:
+        raise KeyError
+    assert again is first
+
+    oakum.gpu(1).empty_cache()
+    assert sorted(destroyed) == [(first, 1), (second, 1)]
+    del pool
+    assert destroyed[2:] == [(third, 0)]
+
+
+@isolated
+def test_a_pool_that_its_own_functions_refer_to_is_collected():
+    destroyed = []
+
+    class Owner:
+        def __init__(self):
+            self.pool = oakum.HandlePool(self.create, self.destroy)
+
+        def create(self):
+            return "handle"
+
+        def destroy(self, handle):
+            destroyed.append(handle)
+
+    with Owner().pool.borrow():
+        pass
+    gc.collect()
+    assert destroyed == ["handle"]
+
+
+@isolated
+def test_a_users_creation_that_runs_out_of_memory_is_tried_again_after_emptying():
+    def create():
+        try:
+            return driver.allocate(64 * MiB)
+        except driver.DriverError:
+            raise RuntimeError("CUDA error: out of memory") from None
+
+    oakum.allocate(100 * MiB)
+    with hog(leave=0), oakum.HandlePool(create, driver.free).borrow() as address:
+        assert address
+        assert oakum.gpu().memory().cached == 0
+
+
+@pytest.mark.whole_card
+@isolated(on="gpu")
+def test_a_thousand_short_threads_share_four_real_handles():
+    import numpy
+
+    with oakum.handle("cublas"), oakum.handle("cudnn"):
+        cublas, cudnn = ctypes.CDLL("libcublas.so.13"), ctypes.CDLL("libcudnn.so.9")
+    pointer, two, three = ctypes.c_void_p, ctypes.c_float(2), ctypes.c_float(3)
+    shape = pointer()
+    assert cudnn.cudnnCreateTensorDescriptor(ctypes.byref(shape)) == 0
+    assert cudnn.cudnnSetTensor4dDescriptor(shape, 0, 0, 1, 1, 1, 256) == 0
+    values = numpy.arange(256, dtype="float32")
+    seen, answers, together = {"cublas": set(), "cudnn": set()}, [], threading.Barrier(4)
+
+    def work():
+        with oakum.gpu(), oakum.handle("cublas") as blas, oakum.handle("cudnn") as dnn:
+            together.wait(30)
+            buffer = oakum.allocate(values.nbytes)
+            buffer.write(values)
+            assert cublas.cublasSscal_v2(pointer(blas), 256, ctypes.byref(two), pointer(buffer.ptr), 1) == 0
+            assert cudnn.cudnnScaleTensor(pointer(dnn), shape, pointer(buffer.ptr), ctypes.byref(three)) == 0
+            answers.append(buffer.read() == (values * 6).tobytes())
+            seen["cublas"].add(blas)
+            seen["cudnn"].add(dnn)
+
+    in_waves(work, 5)
+    early = oakum.gpu().memory().free
+    in_waves(work, 245)
+    drift = early - oakum.gpu().memory().free
+    released = oakum.empty_cache()
+    print(f"{len(answers)} threads, {[len(made) for made in seen.values()]} handles, {drift=}, {released=}")
+    assert answers == [True] * 1000
+    assert [len(handles) for handles in seen.values()] == [4, 4]
+    assert drift == 0
+    assert released >= 4 * 8 * MiB

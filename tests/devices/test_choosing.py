@@ -79,6 +79,26 @@ def test_leaving_gpu_1_makes_no_context_on_gpu_0():
 
 
 @isolated(gpus=2)
+def test_a_thread_that_may_have_run_cupy_on_gpu_0_keeps_that_context():
+    import cupy  # noqa: F401
+
+    from oakum.testing import contexts
+
+    def after(block):
+        block()
+        return driver.current_device()
+
+    def nest(*devices):
+        if devices:
+            with devices[0]:
+                nest(*devices[1:])
+
+    assert (after(lambda: nest(gpu(1))), contexts()) == (None, [1])
+    for block in (lambda: nest(gpu(0)), lambda: nest(gpu(1), gpu(0)), oakum.guard(lambda: None)):
+        assert in_a_thread(lambda block=block: after(block)) == 0
+
+
+@isolated(gpus=2)
 def test_leaving_restores_the_device_that_another_library_chose():
     driver.use(1)
     with gpu(0):
@@ -189,10 +209,14 @@ def test_pytorch_and_cupy_work_inside_a_block_and_after_it():
         assert cupy.cuda.Device().id == torch.cuda.current_device() == driver.current_device() == last.index
         array, tensor = cupy.ones(4), torch.ones(4, device="cuda")
         assert oakum.device(array.device) == oakum.device(tensor.device) == last
-    assert driver.current_device() is None
     assert oakum.to(array, "cpu").sum() == oakum.to(tensor, "cpu").sum() == 4
     assert oakum.report().as_dict().keys() == {str(last)}
-    # Neither library knows that the thread's context was taken away.
-    assert float((tensor + 1).sum()) == 8
-    with last:
-        assert float((array + 1).sum()) == 8
+
+    def inside_and_then_outside():
+        with gpu(0):
+            array = cupy.ones(4)
+            array += 1
+        array += 1  # The kernel is cached and nothing is allocated, so only the launch reaches CUDA.
+        return array.get().tolist(), float((tensor + 1).sum())
+
+    assert in_a_thread(inside_and_then_outside) == ([3] * 4, 8)

@@ -145,8 +145,8 @@ def test_this_process_is_found_in_nvmls_list_only_when_that_is_certain(listed, f
 @pytest.mark.whole_card
 @isolated(on="gpu", env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
 def test_each_frameworks_live_and_cached_bytes_are_reported():
+    jax = pytest.importorskip("jax")
     import cupy
-    import jax
     import numpy as np
     import torch
 

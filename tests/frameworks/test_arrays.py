@@ -67,8 +67,9 @@ def test_frameworks_that_are_imported_but_cannot_use_the_gpu_are_no_obstacle():
 
 @isolated(on="gpu", env={"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
 def test_every_frameworks_arrays_go_to_the_gpu_and_back():
+    jax = pytest.importorskip("jax")
+    pytest.importorskip("transformers")
     import cupy
-    import jax
     import numpy as np
     import torch
     from transformers import BatchEncoding

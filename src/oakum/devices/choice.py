@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING, Any
 
-from oakum import frameworks
 from oakum._native import CPU, bind_thread, restore_thread
 from oakum.core.errors import InUse
+from oakum.frameworks import follow, relies_on_a_context
 
 if TYPE_CHECKING:
     from oakum.devices.device import Device
@@ -40,18 +40,18 @@ def leave(entry: Entry) -> None:
     token, undo, follower = entry
     choice.reset(token)
     if follower is None:
-        restore_thread(undo)
+        restore_thread(undo, relies_on_a_context())
     else:
         _unbind((undo, follower))
 
 
 def _follow(device: Device, undo: object) -> AbstractContextManager[object] | None:
     try:
-        follower = None if device.ordinal == CPU else frameworks.follow(device.ordinal)
+        follower = None if device.ordinal == CPU else follow(device.ordinal)
         if follower is not None:
             follower.__enter__()
     except BaseException:
-        restore_thread(undo)
+        restore_thread(undo, relies_on_a_context())
         raise
     return follower
 
@@ -67,7 +67,7 @@ def _unbind(binding: Binding) -> None:
         if follower is not None:
             follower.__exit__(None, None, None)
     finally:
-        restore_thread(undo)
+        restore_thread(undo, relies_on_a_context())
 
 
 class _Hold:

@@ -1,5 +1,7 @@
 """One small adapter for each framework. None imports its framework unless the user asks for its arrays."""
 
+import functools
+import sys
 from contextlib import AbstractContextManager
 
 from oakum.frameworks.adapter import Adapter, Usage
@@ -18,6 +20,7 @@ __all__ = [
     "clear_pending_error",
     "device_text",
     "follow",
+    "relies_on_a_context",
     "started",
 ]
 
@@ -25,6 +28,10 @@ HOST_ARRAYS: Adapter = NUMPY
 GPU_ARRAYS: Adapter = CUPY
 
 _ADAPTERS = (NUMPY, TORCH, CUPY, JAX)
+
+#: CuPy gives a thread a context once, and its kernels fail there if the thread is later left with none.
+#: Every guarded call asks, so this runs no Python.
+relies_on_a_context = functools.partial(sys.modules.__contains__, CUPY.module_name)
 
 
 def adapter_for(value: object) -> Adapter | None:

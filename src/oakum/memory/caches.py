@@ -28,7 +28,7 @@ def visiting(index: int) -> Iterator[list[Adapter]]:
     try:
         yield frameworks.started()
     finally:
-        _native.restore_thread(binding)
+        _native.restore_thread(binding, frameworks.relies_on_a_context())
 
 
 def empty_cache(index: int) -> int:

@@ -42,6 +42,7 @@ void bind_host_mapping(nb::module_& module) {
           "descriptor"_a, "offset"_a, "size"_a, "writable"_a)
       .def_prop_ro("ptr",
                    [](const Mapping& self) { return reinterpret_cast<std::uintptr_t>(self.shared->start); })
+      .def("erase", [](const Mapping& self) { without_gil([&] { self.shared->erase(); }); })
       .def("alias", [](const Mapping& self) { return Mapping{self.shared}; })
       .def("prefault",
            [](const Mapping& self, std::size_t size) { without_gil([&] { self.shared->prefault(size); }); });

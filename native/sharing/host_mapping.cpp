@@ -36,4 +36,6 @@ void HostMapping::prefault(std::size_t wanted) const {
   madvise(start, std::min(wanted, size), writable ? kPopulateWrite : kPopulateRead);  // Only a hint.
 }
 
+void HostMapping::erase() const { madvise(start, size, MADV_REMOVE); }
+
 }  // namespace oakum

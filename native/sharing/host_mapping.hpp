@@ -13,6 +13,8 @@ class HostMapping {
 
   // Sets up the first `size` bytes at once, which is quicker than a fault for each page.
   void prefault(std::size_t size) const;
+  // Frees the pages, for every process. They read as zeros afterwards.
+  void erase() const;
 
   void* const start;
   const std::size_t size;

@@ -150,6 +150,9 @@ class HostMapping:
     def alias(self) -> HostMapping:
         """Another object for the same addresses. A weak reference to it tells when its views have gone."""
 
+    def erase(self) -> None:
+        """Frees the pages of a writable mapping, for every process."""
+
     def prefault(self, size: int, /) -> None:
         """Sets up the first ``size`` bytes at once, which is quicker than a fault for each page."""
 

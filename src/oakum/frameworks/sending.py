@@ -1,0 +1,122 @@
+"""How each framework's arrays are pickled for another process: on the host, compact, and copied once.
+
+An array's bytes stay out of the pickle. ``carry(size, write)`` gives what stands in for them, and calls
+``write(memory)`` once it has a place for them. The receiver gets either a writable ``memoryview``, on which
+it may build the array, or bytes that it must copy.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from oakum._native import CPU, address_of, copy_bytes, synchronize
+from oakum.frameworks.cupy import CUPY
+from oakum.frameworks.jax import JAX
+from oakum.frameworks.numpy import NUMPY
+from oakum.frameworks.torch import TORCH
+
+Write = Callable[[memoryview], object]
+Carry = Callable[[int, Write], object]
+
+
+def reduce_array(value: Any, carry: Carry, reply: bool) -> Any:
+    """What ``__reduce__`` would return, or None to leave ``value`` to its own way of pickling."""
+    if NUMPY.loaded() and type(value) is NUMPY.module.ndarray:
+        return _reduce_numpy(value, carry)
+    if TORCH.loaded() and TORCH.owns(value):
+        return _reduce_tensor(value, carry, reply)
+    if CUPY.loaded() and CUPY.owns(value):
+        return _reduce_cupy(value, carry)
+    if reply and JAX.loaded() and JAX.owns(value):  # Unpickling one would start JAX on the caller's GPU.
+        return _reduce_numpy(NUMPY.load().asarray(value), carry)
+    return None
+
+
+def _order(array: Any) -> str:
+    return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+
+
+def _reduce_numpy(array: Any, carry: Carry) -> Any:
+    if array.dtype.hasobject or not array.dtype.itemsize:
+        return None
+    form = array.shape, array.dtype, _order(array)
+
+    def write(memory: memoryview) -> None:
+        if array.flags.forc:
+            copy_bytes(CPU, address_of(memory), CPU, array.ctypes.data, array.nbytes)
+        else:
+            _numpy_array(memory, *form)[...] = array
+
+    return _numpy_array, (carry(array.nbytes, write), *form)
+
+
+def _reduce_cupy(array: Any, carry: Carry) -> Any:
+    def write(memory: memoryview) -> None:
+        compact = array if array.flags.forc else array.copy(order="C")
+        index = CUPY.place_of(compact)
+        synchronize(index)
+        copy_bytes(CPU, address_of(memory), index, compact.data.ptr, compact.nbytes)
+
+    return _numpy_array, (carry(array.nbytes, write), array.shape, array.dtype, _order(array))
+
+
+def _is_lent(data: object) -> bool:
+    return isinstance(data, memoryview) and not data.readonly
+
+
+def _numpy_array(data: Any, shape: tuple[int, ...], dtype: Any, order: str) -> Any:
+    numpy = NUMPY.load()
+    if _is_lent(data):
+        return numpy.ndarray(shape, dtype, data, order=order)
+    array = numpy.empty(shape, dtype, order)
+    copy_bytes(CPU, array.ctypes.data, CPU, address_of(data), len(data))
+    return array
+
+
+def _reduce_tensor(tensor: Any, carry: Carry, reply: bool) -> Any:
+    torch, kind = TORCH.module, type(tensor)
+    if kind.__reduce_ex__ is not torch.Tensor.__reduce_ex__:
+        return None  # A Parameter, for one. It pickles a plain tensor, which comes back here.
+    if (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or tensor.layout is not torch.strided
+        or tensor.is_quantized
+        or tensor.is_nested
+        or tensor.is_meta
+    ):
+        return (tensor.detach() if tensor.is_meta else tensor.detach().cpu()).__reduce_ex__(5)
+    source = tensor.detach() if kind is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
+    if kind is not torch.Tensor or vars(tensor):
+        return _tensor_of_kind, (source, kind, vars(tensor))
+
+    # A dense layout, such as channels last, is kept. Gaps and repeats are not.
+    contiguous = source.is_contiguous()
+    strides = source.stride() if contiguous else torch.empty_like(source, device="meta").stride()
+    form = tuple(source.shape), strides, str(source.dtype).removeprefix("torch.")
+
+    def write(memory: memoryview) -> None:
+        if contiguous and source.is_cpu and not (source.is_conj() or source.is_neg()):
+            copy_bytes(CPU, address_of(memory), CPU, source.data_ptr(), len(memory))
+        else:
+            _tensor(memory, *form, False).copy_(source)
+
+    wants_gradient = not reply and tensor.requires_grad and tensor.is_leaf
+    return _tensor, (carry(source.numel() * source.element_size(), write), *form, wants_gradient)
+
+
+def _tensor(
+    data: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype_name: str, wants_gradient: bool
+) -> Any:
+    torch = TORCH.load()
+    dtype = getattr(torch, dtype_name)
+    if _is_lent(data):
+        tensor = torch.frombuffer(data, dtype=dtype).as_strided(shape, strides).detach()
+    else:
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+        copy_bytes(CPU, tensor.data_ptr(), CPU, address_of(data), len(data))
+    return tensor.requires_grad_() if wants_gradient else tensor
+
+
+def _tensor_of_kind(plain: Any, kind: type, attributes: dict[str, object]) -> Any:
+    tensor = plain.as_subclass(kind)
+    vars(tensor).update(attributes)
+    return tensor

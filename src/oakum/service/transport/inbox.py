@@ -16,7 +16,7 @@ _loans: dict[int, weakref.ref[HostMapping]] = {}
 
 
 class Inbox:
-    """Takes over ``fd``, a descriptor of the sender's memfd. Safe from any thread, and outlives the sender."""
+    """Takes over ``fd``, a descriptor of the sender's memfd. Thread-safe, and outlives the sender."""
 
     def __init__(self, fd: int) -> None:
         self._file: File | None = File(fd)

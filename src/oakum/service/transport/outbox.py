@@ -61,7 +61,7 @@ class Outbox:
         self._erased: defaultdict[int, list[int]] = defaultdict(list)  # Offsets, by capacity.
 
     def pack(self, value: object, limit: int, what: str) -> bytes:
-        """A snapshot of ``value``. Raises ``TypeError`` or ``TooLarge``, whose message starts with ``what``."""
+        """A snapshot of ``value``. ``what`` starts the message of a ``TypeError`` or ``TooLarge``."""
         try:
             pickler = self._picklers.pop()
         except IndexError:
@@ -106,7 +106,7 @@ class Outbox:
             self._shrink_to(0)
 
     def close(self) -> None:
-        """Leaves the blocks as they are, for their readers. It takes no lock, so a forked child may call it."""
+        """Leaves the blocks to their readers. It takes no lock, so a forked child may call it."""
         self._file = None
         self._sent, self._claimed, self._idle, self._idle_bytes = {}, deque(), [], 0
 

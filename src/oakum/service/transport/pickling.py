@@ -120,7 +120,7 @@ def _class_by_value(kind: type) -> bytes:
 
 
 def _callers_class(name: str, by_value: bytes) -> object:
-    # Unpickling the worker's copy would replace the methods of the original with ones cut off from its globals.
+    # Unpickling the worker's copy would give the original methods that are cut off from its globals.
     found: object = sys.modules["__main__"]
     for part in name.split("."):
         found = getattr(found, part, None)

@@ -1,0 +1,13 @@
+"""Weights that outlive the workers which use them.
+
+    first worker:  build() ── packing ──> a Share ── link ──> the supervisor's Store
+    every worker:  object <── opening ─── a Share <── link ───┘
+
+A ``Share`` is only descriptors, so the supervisor keeps GPU memory alive without starting CUDA. The first
+worker opens its own share just as later ones do, and publishes it only then: whatever goes wrong earlier,
+its death included, leaves nothing behind.
+"""
+
+from oakum.service.weights.worker import connect, explain, loaded, park, shared_weights
+
+__all__ = ["connect", "explain", "loaded", "park", "shared_weights"]

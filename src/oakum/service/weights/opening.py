@@ -1,0 +1,90 @@
+"""Maps a ``Share`` read-only and puts its object together again. Also parks it on the host, and wakes it."""
+
+import io
+import pickle
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from oakum import _native
+from oakum._native import CPU, Buffer, GpuRange, HostMapping
+from oakum.frameworks.sharing import Span
+from oakum.service.weights import files
+from oakum.service.weights.share import Share
+
+# Setting up host pages takes longer than the copy itself, and threads share that work.
+_COPY_THREADS = 4
+_COPY_BYTES = 32 << 20
+
+
+class Mapped:
+    """A share in this process. Arrays keep alive what they lie in."""
+
+    def __init__(self, share: Share, index: int) -> None:
+        assert share.host is not None
+        self.index, self.layout = index, share.layout
+        self.has_host_copy = share.parked is not None
+        self.host = HostMapping(share.host, 0, self.layout.host_size + self.layout.manifest_size, False)
+        self.gpu: GpuRange | Buffer | None = None
+        if share.chunks:
+            self.gpu = GpuRange(index, self.layout.gpu_size)
+            for fd, (_, size) in zip(share.chunks, self.layout.chunks(), strict=True):
+                self.gpu.attach(fd, size)
+        elif self.layout.gpu_size:
+            self.gpu = _native.allocate_at(self.layout.gpu_size, index, 0)
+            _upload(share, index, self.gpu.ptr)
+
+    def unpickle(self) -> object:
+        host = memoryview(self.host)
+        table, pickled = pickle.loads(host[self.layout.host_size :])
+        spans = [self._span(host, *row) for row in table]
+
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, number: int) -> Span:
+                return spans[number]
+
+        try:
+            return Unpickler(io.BytesIO(pickled)).load()
+        finally:
+            spans.clear()
+
+    def copy_to_host(self) -> Share:
+        """A share that has only ``parked``."""
+        assert self.gpu is not None
+        fd, start = files.create(self.layout.gpu_size), self.gpu.ptr
+        copy = Share(self.layout, parked=fd)
+        try:
+            _in_parallel(
+                self.layout.gpu_size, lambda at, size: files.write(fd, at, self.index, start + at, size)
+            )
+            files.seal(fd)
+        except BaseException:
+            copy.close()
+            raise
+        return copy
+
+    def _span(self, host: memoryview, place: int, offset: int, size: int, private: bool) -> Span:
+        if place == CPU or private:
+            return Span(place, size, private, host[offset : offset + size])
+        return Span(place, size, address=self.gpu.ptr + offset if self.gpu and size else 0, owner=self.gpu)
+
+
+def wake(share: Share, index: int) -> None:
+    """Gives a share that is asleep new chunks, with its parked contents."""
+    memory = GpuRange(index, share.layout.gpu_size)
+    try:
+        for _, size in share.layout.chunks():
+            share.chunks.append(memory.grow(size))
+        _upload(share, index, memory.ptr)
+    finally:
+        memory.close()
+
+
+def _upload(share: Share, index: int, start: int) -> None:
+    fd = share.parked
+    assert fd is not None
+    _in_parallel(share.layout.gpu_size, lambda at, size: files.read(fd, at, index, start + at, size))
+
+
+def _in_parallel(total: int, copy: Callable[[int, int], None]) -> None:
+    with ThreadPoolExecutor(_COPY_THREADS, "oakum-weights") as threads:
+        list(threads.map(lambda at: copy(at, min(_COPY_BYTES, total - at)), range(0, total, _COPY_BYTES)))

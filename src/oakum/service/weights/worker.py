@@ -1,0 +1,195 @@
+"""``shared_weights``, and the rest of a worker's side."""
+
+import contextlib
+import os
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar, cast
+
+from oakum import _native
+from oakum.core.errors import Unavailable
+from oakum.frameworks.sharing import is_model
+from oakum.service.weights import hints
+from oakum.service.weights.link import Key, Link, Message
+from oakum.service.weights.share import Share
+
+if TYPE_CHECKING:
+    from oakum.devices.device import Device
+    from oakum.service.weights.opening import Mapped
+
+T = TypeVar("T")
+
+_LONGEST_NAME = 1000
+
+
+class _Session:
+    def __init__(self, channel: socket.socket, device: "Device", on_shared: Callable[[int], None]) -> None:
+        self.pid = os.getpid()
+        self.link, self.device, self.on_shared = Link(channel), device, on_shared
+        self.lock = threading.RLock()
+        self.loading, self.building = True, False
+        self.unnamed = 0
+        self.shared_bytes = 0
+        self.objects: dict[Key, object] = {}
+        self.mapped: dict[Key, Mapped] = {}
+
+    def get(self, key: Key, build: Callable[[], object]) -> object:
+        if key not in self.objects:
+            self.building = True
+            try:
+                self._obtain(key, build)
+            finally:
+                self.building = False
+        return self.objects[key]
+
+    def ask(self, verb: str, key: Key, share: Share | None = None) -> Message:
+        try:
+            self.link.send(verb, key, share)
+            while (answer := self.link.read_packet()) is None:
+                pass
+        except (EOFError, ConnectionError):
+            raise Unavailable("The service has stopped.", device=self.device) from None
+        if answer.verb == "full" or answer.overflowed:
+            raise Unavailable(
+                f"Sharing {_describe(key)} needs more open files than the system allows: one for each "
+                "256 MiB of GPU memory. Raise `ulimit -n`.",
+                device=self.device,
+            )
+        return answer
+
+    def _obtain(self, key: Key, build: Callable[[], object]) -> None:
+        # The supervisor imports this package too, and needs none of these.
+        from oakum.service.weights import opening, packing
+
+        index, what = self.device.ordinal, _describe(key)
+        share = None
+        try:
+            verb, _, share, _ = self.ask("claim", key)
+            is_new = share is None
+            if share is None:
+                share = packing.pack(build, index, what)
+            elif share.asleep:
+                opening.wake(share, index)
+            mapped = opening.Mapped(share, index)
+            try:
+                value = mapped.unpickle()
+            except Exception as error:
+                if is_new and packing.is_the_objects_fault(error):
+                    reason = f"it pickles, but unpickling it raises {error!r}"
+                    raise packing.cannot_share(what, reason) from error
+                raise
+            if verb == "make":
+                self.ask("publish", key, share)
+            self.shared_bytes += share.bytes_on(str(self.device))
+        except BaseException:
+            with contextlib.suppress(OSError):
+                self.link.send("abandon", key)
+            raise
+        finally:
+            if share:
+                share.close()
+        self.objects[key], self.mapped[key] = value, mapped
+        if mapped.layout.host_size:
+            _native.announce_writes(mapped.host.ptr, mapped.layout.host_size, f"\n{hints.WROTE}\n")
+        self.on_shared(self.shared_bytes)
+
+
+_session: _Session | None = None
+
+
+def shared_weights(build: Callable[[], T], name: str | None = None) -> T:
+    """The object that ``build()`` returns, built once for each device of a ``Service``. Call it in ``load``::
+
+        def load(device):
+            model = oakum.shared_weights(lambda: build_model().to(str(device)).eval())
+            return lambda batch: model(oakum.to(batch)).argmax(1)
+
+    Its NumPy, CuPy and PyTorch arrays move to read-only memory that outlives every worker, so a new worker
+    maps them rather than loading them again, and all workers use one copy. A PyTorch module shares its
+    parameters, and each worker gets its own buffers. Everything else in the object is pickled, and an object
+    that does not pickle raises ``TypeError``.
+
+    Calls are matched between workers by ``name``, or else by their order. Outside a service, and inside
+    another ``build``, this just calls ``build``.
+    """
+    if not callable(build) or is_model(build):
+        raise TypeError(
+            f"shared_weights needs a function that builds the object, not the {type(build).__name__} itself. "
+            "Write shared_weights(lambda: ...)."
+        )
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"name must be text, not {name!r}.")
+    if name is not None and len(name) > _LONGEST_NAME:
+        raise ValueError(f"name has {len(name):,} characters, and may have {_LONGEST_NAME:,}.")
+    session = _session
+    if session is None or session.pid != os.getpid():
+        return build()
+    with session.lock:
+        if session.building:  # Later workers skip the outer build, so this call must not count in the order.
+            return build()
+        if name is not None:
+            return cast(T, session.get(str(name), build))
+        if not session.loading:
+            raise ValueError(
+                "After load() has returned, shared_weights needs a name, since workers may not make their "
+                "calls in the same order."
+            )
+        session.unnamed += 1
+        return cast(T, session.get(session.unnamed, build))
+
+
+def connect(channel: socket.socket, device: "Device", on_shared: Callable[[int], None]) -> None:
+    """Makes this process a worker. ``on_shared`` hears each new total of bytes shared on the device."""
+    global _session
+    _session = _Session(channel, device, on_shared)
+
+
+def loaded() -> None:
+    """Says that ``load`` has finished, and with it the calls whose order is the same in every worker."""
+    if _session:
+        _session.loading = False
+
+
+def park() -> None:
+    """Gives the store a host copy of all that is shared on this worker's GPU. Each is made only once."""
+    if session := _session:
+        with session.lock:
+            for key, mapped in session.mapped.items():
+                if mapped.gpu and not mapped.has_host_copy:
+                    with contextlib.closing(mapped.copy_to_host()) as copy:
+                        session.ask("park", key, copy)
+                    mapped.has_host_copy = True
+
+
+def explain(error: BaseException) -> str | None:
+    """If a write to shared weights can have caused ``error``, notes that on it and returns the note."""
+    layouts = [mapped.layout for mapped in list(_session.mapped.values())] if _session else []
+    on_gpu, on_host = any(each.chunk_size for each in layouts), any(each.host_size for each in layouts)
+    if not (on_gpu or on_host):
+        return None
+    text = _messages(error)
+    refused = isinstance(error, ValueError | TypeError) and hints.HOST_SIGNS.search(text)
+    if not ((on_gpu and hints.GPU_SIGNS.search(text)) or (on_host and refused)):
+        return None
+    if hints.MAY_HAVE_WRITTEN not in getattr(error, "__notes__", ()):
+        error.add_note(hints.MAY_HAVE_WRITTEN)
+    return hints.MAY_HAVE_WRITTEN
+
+
+def _messages(error: BaseException | None) -> str:
+    """Those of the error and its causes."""
+    seen: dict[int, str] = {}
+    while error is not None and id(error) not in seen:
+        seen[id(error)] = "".join(traceback.format_exception_only(error))  # It survives a broken __str__.
+        error = error.__cause__ or error.__context__
+    return "".join(seen.values())
+
+
+def _describe(key: Key) -> str:
+    return (
+        f"the weights named {key!r}"
+        if isinstance(key, str)
+        else f"the weights of call {key} to shared_weights"
+    )

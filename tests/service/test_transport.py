@@ -90,7 +90,7 @@ class Blob:
         return Blob, (pickle.PickleBuffer(self.data),)
 
 
-@pytest.mark.parametrize("size", [0, 100, INLINE - 20, INLINE, 70_000, 3 * MiB])
+@pytest.mark.parametrize("size", [0, 100, INLINE - 20, INLINE, 70_000, 9 * MiB + 1])
 def test_other_values_arrive_equal(size):
     data = random.Random(size).randbytes(size)
     for value in data, bytearray(data), data.hex(), list(data[:100_000]):

@@ -345,7 +345,7 @@ def test_sharing_pytorch_tensors_peaks_at_the_model_plus_512_mib():
         peak, after, seconds = rig.run(lambda choice=in_one_allocation: load(choice))
         rig.store.close()
         print(
-            f"{in_one_allocation=}: {seconds:.2f} s; MiB above the model: {peak:.0f} at most, {after:.0f} after"
+            f"{in_one_allocation=}: {seconds:.2f} s; MiB above the model: {peak:.0f}, then {after:.0f}"
         )
         assert peak <= 512
         assert after <= 16

@@ -1,4 +1,4 @@
-"""A bare supervisor for ``shared_weights``: a Store in this process, and forked workers that run a function."""
+"""A bare supervisor for ``shared_weights``: a Store here, and forked workers that each run a function."""
 
 import faulthandler
 import os

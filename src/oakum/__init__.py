@@ -41,6 +41,9 @@ if TYPE_CHECKING:
     from oakum.memory.paths import get_include, get_library
     from oakum.recovery.guard import guard
     from oakum.recovery.slots import Slots
+    from oakum.service.client import Service
+    from oakum.service.health import Health
+    from oakum.service.weights import shared_weights
 
 __version__ = "0.1.0"
 
@@ -53,12 +56,14 @@ __all__ = [
     "Event",
     "Fault",
     "HandlePool",
+    "Health",
     "InUse",
     "Memory",
     "NoDevice",
     "OakumError",
     "OutOfMemory",
     "Report",
+    "Service",
     "Slots",
     "TooLarge",
     "Unavailable",
@@ -81,6 +86,7 @@ __all__ = [
     "per_device",
     "report",
     "set_default",
+    "shared_weights",
     "to",
     "use",
 ]
@@ -100,6 +106,9 @@ _NAMES_BY_MODULE = {
     "memory.paths": "get_include get_library",
     "recovery.guard": "guard",
     "recovery.slots": "Slots",
+    "service.client": "Service",
+    "service.health": "Health",
+    "service.weights": "shared_weights",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 

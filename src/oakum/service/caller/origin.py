@@ -1,0 +1,65 @@
+"""Where a connection finds its supervisor."""
+
+import os
+import socket
+import subprocess
+import sys
+
+from oakum.service import processes
+from oakum.service.messages import Plan, Recipe
+from oakum.service.wire import close_all, pair, send_with_descriptors
+
+
+class Origin:
+    """A process that holds the door becomes a caller by passing a socket through it.
+
+    The process that made the service owns the supervisor, and starts another behind the same door if it
+    dies. Forked children only knock.
+    """
+
+    def __init__(self, plan: Plan, recipe: Recipe) -> None:
+        self.is_owner = True
+        self._door, self._far_door = pair(socket.SOCK_SEQPACKET)
+        self._sealed = [processes.seal(plan), processes.seal(recipe)]
+        self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self._environment = dict(os.environ)
+        self._supervisor: subprocess.Popen[bytes] | None = None
+
+    def connect(self) -> socket.socket:
+        """Raises ``OSError`` if the service has closed, or no process can be started."""
+        near, far = pair()
+        try:
+            with far:
+                send_with_descriptors(self._door, b"k", [far.fileno()])
+            if self.is_owner:
+                descriptors = [self._far_door.fileno(), *self._sealed]
+                self._supervisor = processes.launch(
+                    "oakum.service.supervisor.main", descriptors, self._path, self._environment
+                )
+        except BaseException:
+            near.close()
+            raise
+        return near
+
+    def reap(self, *, kill: bool = False) -> str:
+        """Waits for a supervisor that has hung up, and says how it ended."""
+        supervisor, self._supervisor = self._supervisor, None
+        if supervisor is None:
+            return "has gone"
+        if kill:
+            supervisor.kill()
+        return processes.describe_exit(supervisor.wait())
+
+    def disown(self) -> None:
+        """In a forked child."""
+        self.is_owner = False
+        if self._supervisor is not None:
+            self._supervisor.returncode = 0
+            self._supervisor = None
+        self._far_door.close()
+        close_all(self._sealed)
+        self._sealed = []
+
+    def close(self) -> None:
+        self.disown()
+        self._door.close()

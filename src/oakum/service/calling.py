@@ -1,0 +1,164 @@
+"""The ways to call a service."""
+
+import contextlib
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from oakum.core.errors import Unavailable
+from oakum.devices.choice import chosen
+from oakum.service import frames
+from oakum.service.caller.connection import Connection
+from oakum.service.caller.request import BlockingRequest, FutureRequest, Request, ServiceFuture
+from oakum.service.caller.session import Session
+from oakum.service.caller.stream import AsyncStream, Stream, StreamRequest
+from oakum.service.settings import seconds
+
+R = TypeVar("R", bound=Request)
+
+_UNCHANGED: Any = object()
+
+
+class View:
+    """A service, or one of its methods, with its own ``timeout`` and ``wait``. Safe from any thread."""
+
+    def __init__(
+        self, session: Session, method: str = "", timeout: float | None = None, wait: float | None = None
+    ) -> None:
+        self._session, self._method, self._timeout, self._wait = session, method, timeout, wait
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Runs one request and returns its result. Ctrl-C drops it, and kills its worker if it has started."""
+        connection, request = self._prepare(BlockingRequest)
+        return connection.exchange.call(request, (args, kwargs))
+
+    def submit(self, /, *args: Any, **kwargs: Any) -> ServiceFuture:
+        """Copies the arguments and returns a future, whose ``device`` will say where the request ran.
+
+        It raises ``Busy`` if the queue is full, ``TypeError`` or ``TooLarge`` for arguments that cannot be
+        sent, and ``Unavailable`` if the service has failed or closed.
+        """
+        return self._submit((args, kwargs))
+
+    async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Awaits one request. Cancelling drops it, or lets it finish unheard if it has started."""
+        import asyncio
+
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_done(_: Future[Any]) -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(done.set)
+
+        # Not wrap_future, which hangs on a StopIteration and swaps some errors for others.
+        future = self._submit((args, kwargs))
+        try:
+            future.add_done_callback(on_done)
+            await done.wait()
+        finally:
+            future.cancel()
+        return future.result()
+
+    def map(self, items: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
+        """Yields the result for each item, in order, reading only a few items ahead.
+
+        With ``return_exceptions`` an item's error is yielded in its place. ``Unavailable`` is always raised.
+        """
+        return self._map(iter(items), return_exceptions)
+
+    def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
+        """Iterates over a callable that yields. ``timeout`` is for each item, and ``close()`` stops it."""
+        connection, request = self._prepare(StreamRequest)
+        connection.exchange.send(request, (args, kwargs))
+        return Stream(connection, request, self._session)
+
+    def astream(self, /, *args: Any, **kwargs: Any) -> AsyncStream:
+        """``stream``, for ``async for``."""
+        connection, request = self._prepare(StreamRequest)
+        connection.exchange.send(request, (args, kwargs))
+        return AsyncStream(connection, request, self._session)
+
+    def method(self, name: str) -> "View":
+        """A view that calls this method of what ``load`` returned."""
+        if not (isinstance(name, str) and name.strip().isidentifier()):
+            raise ValueError(f"method needs the name of a method, not {name!r:.80}.")
+        if len(name.encode()) > frames.LONGEST_METHOD:
+            raise ValueError(f"A method's name can have at most {frames.LONGEST_METHOD} bytes.")
+        return View(self._session, name.strip(), self._timeout, self._wait)
+
+    def options(self, *, timeout: float | None = _UNCHANGED, wait: float | None = _UNCHANGED) -> "View":
+        """A view with another ``timeout`` for running, or ``wait`` for queueing. None is no limit."""
+        view = View(self._session, self._method, self._timeout, self._wait)
+        if timeout is not _UNCHANGED:
+            view._timeout = seconds("timeout", timeout)
+        if wait is not _UNCHANGED:
+            limit = seconds("wait", wait, may_be_zero=True)
+            view._wait = math.inf if limit is None else limit
+        return view
+
+    def __repr__(self) -> str:
+        return f"<view of {'.'.join(filter(None, [self._session.name, self._method]))}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "A Service cannot be pickled. It works in the process that made it, and in its forks."
+        )
+
+    def _prepare(self, kind: type[R]) -> tuple[Connection, R]:
+        connection, timeout = self._session.connection or self._session.connect(), self._timeout
+        request = kind(self._method, 0 if timeout is None else math.ceil(timeout * 1e9))
+        if timeout is not None and timeout < connection.shortest_timeout:
+            connection.expect_timeout(timeout)
+        if self._wait is not None:
+            request.own_wait = self._wait
+        if (device := chosen()) is not None:
+            request.pinned = str(device)
+        return connection, request
+
+    def _submit(self, arguments: object, *, patient: bool = False) -> ServiceFuture:
+        connection, request = self._prepare(FutureRequest)
+        request.future._withdraw = connection.exchange.withdraw
+        connection.exchange.send(request, arguments, patient=patient)
+        return request.future
+
+    def _map(self, items: Iterator[Any], return_exceptions: bool) -> Iterator[Any]:
+        exchange = (self._session.connection or self._session.connect()).exchange
+        exchange.refuse_to_block()
+        pending: deque[Future[Any]] = deque()
+
+        def first() -> Any:
+            error = pending[0].exception()
+            future = pending.popleft()
+            if error is not None and return_exceptions and not isinstance(error, Unavailable):
+                return error
+            return future.result()
+
+        try:
+            while True:
+                try:
+                    item = next(items)
+                except StopIteration:
+                    break
+                except Exception:  # The items before it have run, and their results come first.
+                    while pending:
+                        yield first()
+                    raise
+                pending.append(self._submit_item(item))
+                del item
+                while pending and len(pending) >= exchange.dispatcher.router.window(self._method, self._wait):
+                    yield first()
+            while pending:
+                yield first()
+        finally:
+            for future in reversed(pending):
+                future.cancel()
+
+    def _submit_item(self, item: object) -> Future[Any]:
+        try:
+            return self._submit(((item,), {}), patient=True)
+        except Exception as error:
+            refused: Future[Any] = Future()
+            refused.set_exception(error)
+            return refused

@@ -1,0 +1,87 @@
+"""Carries an exception from a worker to its caller."""
+
+import contextlib
+import io
+import pickle
+import traceback
+from typing import Any
+
+from oakum.core import errors
+from oakum.core.classification import summarize
+from oakum.service import transport
+from oakum.service.messages import PackedError, Problem
+
+
+class RemoteTraceback(Exception):
+    """The cause of an error from a worker. Its text is the traceback there."""
+
+
+class RemoteError(errors.OakumError):
+    """Stands in for a worker's exception whose class cannot be had in the caller."""
+
+
+def pack(error: BaseException) -> PackedError:
+    text = io.StringIO()
+    traceback.print_exception(error, file=text)
+    return PackedError(_pickle(error), summarize(error), text.getvalue())
+
+
+def unpack(packed: PackedError) -> BaseException:
+    try:
+        error = pickle.loads(packed.pickled)
+    except Exception as obstacle:
+        error = RemoteError(packed.summary)
+        error.add_note(f"It could not be raised as itself in this process ({summarize(obstacle)}).")
+    # Past __setattr__, since some errors are frozen.
+    BaseException.__setattr__(
+        error, "__cause__", RemoteTraceback(f"In the worker:\n{packed.traceback.rstrip()}")
+    )
+    return error  # type: ignore[no-any-return]
+
+
+def from_problem(problem: Problem) -> BaseException:
+    error: BaseException = getattr(errors, problem.kind)(problem.text, device=problem.device)
+    if problem.cause is not None:
+        error.__cause__ = unpack(problem.cause)
+    return error
+
+
+def _pickle(error: BaseException) -> bytes:
+    """Many exceptions pickle and then fail to load, or change, because ``__init__`` does not take ``args``."""
+    with contextlib.suppress(Exception):
+        pickled = transport.dumps(error)
+        copy = pickle.loads(pickled)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return pickled
+    with contextlib.suppress(Exception):
+        pickled = transport.dumps(_Remains(error))
+        str(pickle.loads(pickled))
+        return pickled
+    return pickle.dumps(RemoteError(summarize(error)))
+
+
+class _Remains:
+    """Pickles as the exception, made without ``__init__``. A part that cannot travel becomes its ``repr``."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        error = self._error
+        state = {name: _portable(value) for name, value in vars(error).items()}
+        return _rebuild, (type(error), tuple(map(_portable, error.args)), state)
+
+
+def _portable(value: object) -> object:
+    try:
+        pickle.loads(transport.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+def _rebuild(kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]) -> BaseException:
+    error = kind.__new__(kind, *args)
+    BaseException.__setattr__(error, "args", args)
+    vars(error).update(state)
+    return error

@@ -1,0 +1,49 @@
+"""What ``Service.health`` returns."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerHealth:
+    """A worker that has loaded. ``role`` is ``"active"`` or ``"standby"``."""
+
+    pid: int
+    device: str
+    role: str
+
+
+@dataclass(frozen=True, slots=True)
+class LastFault:
+    """``kind`` is ``"context_lost"``, ``"worker_died"``, ``"deadline_exceeded"`` or ``"load_failed"``."""
+
+    kind: str
+    time: float
+    device: str | None
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Health:
+    """A service at one moment. The counters are this process's, and ``dataclasses.asdict`` makes it JSON."""
+
+    state: str
+    """``starting``, ``ready``, ``degraded``, ``asleep``, ``failed`` or ``closed``."""
+    ok: bool
+    """True when ready, degraded or asleep."""
+    workers: tuple[WorkerHealth, ...]
+    queued: int
+    running: int
+    completed: int
+    """Requests that returned."""
+    failed: int
+    """Requests that were accepted and then raised."""
+    faults: int
+    """Dead contexts, deaths and missed deadlines."""
+    restarts: int
+    """Workers that were replaced, for any reason."""
+    retries: int
+    splits: int
+    fallbacks: int
+    shared_bytes: int
+    """The size of the shared weights, over all devices."""
+    last_fault: LastFault | None

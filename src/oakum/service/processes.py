@@ -1,0 +1,95 @@
+"""Starting the service's processes, tying their lives together, and saying how one ended."""
+
+import contextlib
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_NAME = 15
+_PR_SET_CHILD_SUBREAPER = 36
+
+# The user's script is never run again, so it needs no `if __name__ == "__main__"`.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main({})"
+
+
+def launch(
+    module: str,
+    descriptors: Sequence[int],
+    path: Sequence[str],
+    environment: Mapping[str, str] | None = None,
+) -> "subprocess.Popen[bytes]":
+    """Runs ``module.main(parent's pid, *descriptors)``, in a session that the terminal's signals miss."""
+    arguments = ", ".join(map(str, (os.getpid(), *descriptors)))
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return subprocess.Popen(
+        [sys.executable, *flags, "-c", _BOOTSTRAP.format(module, arguments), *path],
+        stdin=subprocess.DEVNULL,
+        pass_fds=descriptors,
+        env=environment,
+        start_new_session=True,
+    )
+
+
+def seal(value: object) -> int:
+    """A descriptor from which any number of processes can read ``value``."""
+    descriptor = os.memfd_create("oakum-settings")
+    with open(descriptor, "wb", closefd=False) as file:
+        pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
+    return descriptor
+
+
+def read_sealed(descriptor: int) -> Any:
+    with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as pickled:
+        return pickle.loads(pickled)
+
+
+def take_role(name: str) -> None:
+    """Names this process for ``ps`` and ``top``, and makes it deaf to SIGINT."""
+    _prctl(_PR_SET_NAME, name.encode())
+    # A handler, because the programs that a worker starts would inherit SIG_IGN.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    signal.siginterrupt(signal.SIGINT, False)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def die_with(parent: int) -> None:
+    """Only for children of the supervisor: the signal follows the parent *thread*, and it has just one."""
+    _prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def kill_group(leader: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(leader, signal.SIGKILL)
+
+
+def describe_exit(code: int) -> str:
+    """A clause for ``Popen.returncode``."""
+    if code >= 0:
+        return f"exited with status {code}"
+    name = next((known.name for known in signal.Signals if known == -code), f"signal {-code}")
+    meaning = (
+        "from another process, or from the kernel when host memory ran out"
+        if -code == signal.SIGKILL
+        else str(signal.strsignal(-code)).lower()
+    )
+    return f"was killed by {name} ({meaning})"
+
+
+def _prctl(option: int, value: int | bytes) -> None:
+    import ctypes
+
+    argument = value if isinstance(value, bytes) else ctypes.c_ulong(value)
+    if ctypes.CDLL(None, use_errno=True).prctl(option, argument, 0, 0, 0) != 0:
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")

@@ -1,0 +1,226 @@
+"""Checks a service's options, and turns them into what its processes need."""
+
+import dataclasses
+import difflib
+import logging
+import math
+import numbers
+import operator
+import os
+import re
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsIndex
+
+from oakum.core.classification import summarize
+from oakum.core.sizes import parse_size
+from oakum.devices.device import cpu, current, preferred, usable
+from oakum.frameworks import forking
+from oakum.memory.settings import configure
+from oakum.recovery.policy import Policy, read_policy
+from oakum.service.messages import Plan, Recipe, Rules
+
+_GUARD_OPTIONS = ("slots", "fallback", "cpu_slots", "wait", "cost", "split", "result_device", "retry")
+_MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
+_OWN_OPTIONS = "devices workers standby timeout load_timeout idle queue queue_bytes cpu_load preload warmup"
+
+# The core checks settings as it stores them. These go to a device that no machine has.
+_NO_SUCH_DEVICE = 1 << 20
+_MOST_PROCESSES = 128
+_SMALLEST_QUEUE_BYTES = 1024
+_FOREVER = 1e9
+
+_DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+
+
+class Settings(NamedTuple):
+    plan: Plan
+    recipe: Recipe
+    rules: Rules
+    queue: int
+
+
+def read_settings(
+    load: object,
+    *,
+    devices: object,
+    workers: object,
+    standby: object,
+    timeout: object,
+    load_timeout: object,
+    idle: object,
+    queue: object,
+    queue_bytes: object,
+    cpu_load: object,
+    preload: object,
+    warmup: object,
+    options: dict[str, Any],
+) -> Settings:
+    _refuse_unknown(options)
+    policy = read_policy(
+        devices=devices, **{name: options[name] for name in _GUARD_OPTIONS if name in options}
+    )
+    if policy.result_device not in (None, cpu()):
+        raise ValueError("result_device can only be the CPU, since a service's caller never starts CUDA.")
+    if warmup is not None and not isinstance(warmup, tuple):
+        raise ValueError(
+            f"warmup must be a tuple of arguments, such as (batch,), not {type(warmup).__name__}."
+        )
+    largest = parse_size("queue_bytes", queue_bytes)
+    if largest < _SMALLEST_QUEUE_BYTES:
+        raise ValueError(
+            f'queue_bytes is {largest} bytes, which cannot be meant. Write it as "{largest}MiB".'
+        )
+    memory = _memory_settings(options)
+    modules = _modules(preload)
+    load = _loader("load", load)
+    recipe = Recipe(
+        name=_name_of(load),
+        load=_pickle("load", load),
+        cpu_load=None if cpu_load is None else _pickle("cpu_load", _loader("cpu_load", cpu_load)),
+        warmup=None if warmup is None else _pickle("warmup", warmup),
+        policy=_pickle("cost", dataclasses.replace(policy, devices=None)),
+        memory=memory,
+        queue_bytes=largest,
+        preload=modules,
+        log_levels=_log_levels(),
+        argv=list(sys.argv),
+    )
+    worker_count = _count("workers", workers, 1, _MOST_PROCESSES)
+    cpu_slots = policy.cpu_slots and _count("cpu_slots", policy.cpu_slots.count, 1, _MOST_PROCESSES)
+    plan = Plan(
+        name=recipe.name,
+        devices=_devices(policy),
+        workers=worker_count,
+        standby=_count("standby", standby, 0, _MOST_PROCESSES),
+        cpu_workers=cpu_slots or worker_count,
+        timeout=seconds("timeout", timeout),
+        load_timeout=seconds("load_timeout", load_timeout),
+        idle=seconds("idle", idle),
+        limited="limit" in memory,
+        falls_back=bool(policy.fallback),
+        preload=_named_frameworks(recipe) if preload is None else modules,
+        learns_preload=preload is None,
+    )
+    return Settings(
+        plan, recipe, rules_of(policy)._replace(devices=None), _count("queue", queue, 1, sys.maxsize)
+    )
+
+
+def rules_of(policy: Policy) -> Rules:
+    return Rules(
+        wait=None if policy.wait == math.inf else policy.wait,
+        fallback=policy.fallback,
+        slots=policy.slots.count if policy.slots else None,
+        cpu_slots=policy.cpu_slots.count if policy.cpu_slots else None,
+        devices=frozenset(map(str, policy.devices)) if isinstance(policy.devices, tuple) else None,
+    )
+
+
+def seconds(name: str, value: object, *, may_be_zero: bool = False) -> float | None:
+    """None, and infinity, are no limit."""
+    if value is None:
+        return None
+    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
+    if not (number > 0 or (may_be_zero and number == 0)):
+        least = "0 or more" if may_be_zero else "above 0"
+        raise ValueError(f"{name} must be a number of seconds, {least}, or None for no limit, not {value!r}.")
+    return number if number < _FOREVER else None
+
+
+def _count(name: str, value: object, least: int, most: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    if operator.index(value) > most:
+        raise ValueError(f"{name} must be at most {most}, not {value!r}.")
+    return operator.index(value)
+
+
+def _refuse_unknown(options: dict[str, Any]) -> None:
+    known = [*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS]
+    for name in options:
+        if name not in known:
+            close = difflib.get_close_matches(name.lower(), known, 1)
+            advice = f"Did you mean {close[0]}?" if close else f"Its settings are {', '.join(known)}."
+            raise ValueError(f"Service has no setting {name!r}. {advice}")
+
+
+def _memory_settings(options: dict[str, Any]) -> dict[str, Any]:
+    settings = {name: options.get(name) for name in _MEMORY_SETTINGS}
+    configure(_NO_SUCH_DEVICE, settings)
+    if settings["limit"] is None:
+        settings["limit"] = os.environ.get("OAKUM_LIMIT", "").strip() or None
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _devices(policy: Policy) -> tuple[str, ...] | str | None:
+    """The supervisor settles "all" and the default, since asking the driver takes a while."""
+    if isinstance(policy.devices, str):
+        return policy.devices
+    named = current() if os.environ.get("OAKUM_DEVICE", "").strip() else preferred()
+    devices = policy.devices or (named and (named,))
+    if not devices:
+        return None
+    return tuple(str(device if policy.fallback else usable(device)) for device in devices)
+
+
+def _loader(name: str, value: object) -> object:
+    if callable(value):
+        return value
+    if isinstance(value, str) and (found := re.fullmatch(rf"\s*({_DOTTED})\s*:\s*({_DOTTED})\s*", value)):
+        module = found[1].removesuffix(".py")
+        # A worker's __main__ is not the user's script.
+        return (
+            operator.attrgetter(found[2])(sys.modules[module])
+            if module == "__main__"
+            else f"{module}:{found[2]}"
+        )
+    raise ValueError(
+        f'{name} must be a function of the device, or text such as "module:load", not {value!r:.80}.'
+    )
+
+
+def _name_of(load: Any) -> str:
+    if isinstance(load, str):
+        return load
+    named = getattr(load, "func", load)
+    name = str(getattr(named, "__name__", type(named).__name__))
+    return "service" if name in ("<lambda>", "load") else name
+
+
+def _pickle(name: str, value: object) -> bytes:
+    import cloudpickle
+
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise TypeError(
+            f"{name} cannot be sent to a worker, because it or something that it refers to cannot be pickled "
+            f"({summarize(error)}). Make such things inside load."
+        ) from error
+
+
+def _modules(preload: object) -> tuple[str, ...]:
+    if preload is None:
+        return ()
+    listed = preload.split(",") if isinstance(preload, str) else preload
+    names = [getattr(each, "__name__", each) for each in listed] if isinstance(listed, Iterable) else [None]
+    if not all(isinstance(name, str) and re.fullmatch(_DOTTED, name.strip()) for name in names):
+        raise ValueError(f"preload must be the names of modules, not {preload!r:.80}.")
+    return tuple(str(name).strip() for name in names)
+
+
+def _named_frameworks(recipe: Recipe) -> tuple[str, ...]:
+    """Those whose name is a string in the pickles, so that even the first worker finds them imported."""
+    pickles = recipe.load, recipe.warmup or b""
+    marks = {name: b"\x8c%c%b" % (len(name), name.encode()) for name in forking.PRELOADABLE}
+    return tuple(name for name, mark in marks.items() if any(mark in pickled for pickled in pickles))
+
+
+def _log_levels() -> dict[str, int]:
+    loggers = {"": logging.getLogger(), **logging.Logger.manager.loggerDict}
+    return {
+        name: each.level
+        for name, each in loggers.items()
+        if isinstance(each, logging.Logger) and (each.level or not name)
+    }

@@ -1,0 +1,88 @@
+"""The processes that use the service, and what they are told."""
+
+import itertools
+import os
+import socket
+import time
+
+from oakum.core.events import Event
+from oakum.service.messages import Attach, Departure, Link, Problem, Status, Update
+from oakum.service.supervisor.member import Member
+from oakum.service.wire import Wire, pair
+
+# Above this, workers' output is left in their pipes, so a slow reader slows the writer and nothing is lost.
+_MOST_BACKLOG = 4 << 20
+
+_numbers = itertools.count(1)
+
+
+class Caller:
+    def __init__(self, stream: socket.socket) -> None:
+        self.number = next(_numbers)
+        self.wire = Wire(stream)
+        self.arena: int | None = None
+        self.is_owner = False
+        self.refreshed = 0
+        self.linked: set[int] = set()
+        self.departures: list[Departure] = []
+        self.told: Status | None = None
+
+    def link(self, member: Member) -> None:
+        if self.arena is None or member.number in self.linked:
+            return
+        self.linked.add(member.number)
+        line, far_line = pair(socket.SOCK_SEQPACKET)
+        back, far_back = pair(socket.SOCK_SEQPACKET)
+        with line, far_line, back, far_back, open(os.memfd_create("oakum-results"), "rb", 0) as results:
+            far = [far_line.fileno(), far_back.fileno(), results.fileno()]
+            member.wire.post(Attach(self.number), [*far, self.arena])
+            self.wire.post(
+                Link(member.number, member.pid, member.device), [line.fileno(), back.fileno(), *far]
+            )
+
+    def close(self) -> None:
+        self.wire.close()
+        if self.arena is not None:
+            os.close(self.arena)
+
+
+class Callers:
+    def __init__(self, name: str) -> None:
+        self.all: list[Caller] = []
+        self._name = name
+        self._events: list[Event] = []
+
+    @property
+    def are_behind(self) -> bool:
+        return any(caller.is_owner and caller.wire.backlog > _MOST_BACKLOG for caller in self.all)
+
+    def relay(self, note: object) -> None:
+        """Output, log records and events that belong to no request go to the owner."""
+        for caller in self.all:
+            if caller.is_owner:
+                caller.wire.post(note)
+
+    def emit(self, kind: str, device: str | None, reason: str, **details: object) -> None:
+        self._events.append(Event(kind, time.time(), device, self._name, reason, details))
+
+    def announce_departure(self, member: Member, problem: Problem | None) -> None:
+        member.is_accounted_for = True
+        guilty, ticket = member.running or (0, 0)
+        for caller in self.all:
+            if member.number in caller.linked:
+                caller.linked.remove(member.number)
+                caller.departures.append(
+                    Departure(member.number, ticket * (caller.number == guilty), problem)
+                )
+
+    def update(self, status: Status, ready: list[Member]) -> None:
+        for caller in self.all:
+            if caller.arena is None:
+                continue
+            for member in ready:
+                caller.link(member)
+            own = status._replace(refreshed=caller.refreshed)
+            if own != caller.told or caller.departures or self._events:
+                caller.wire.post(Update(own, caller.departures, self._events))
+                caller.told, caller.departures = own, []
+        self._events = []

@@ -1,0 +1,102 @@
+"""The template: a process that has imported the frameworks and never starts the driver. Workers fork from it."""
+
+import contextlib
+import gc
+import importlib
+import itertools
+import os
+import sys
+import time
+import traceback
+import warnings
+from typing import NoReturn
+
+from oakum import _native
+from oakum.frameworks import forking
+from oakum.service import board, processes
+from oakum.service.messages import Fork, Import, Importing, Spoiled
+from oakum.service.wire import Wire, adopt, close_all
+from oakum.service.worker.main import run_worker
+
+
+def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
+    processes.take_role("oakum-template")
+    processes.die_with(supervisor)
+    wire = Wire(adopt(wire_descriptor))
+    added = forking.WHILE_PRELOADING.keys() - os.environ.keys()
+    os.environ.update({name: forking.WHILE_PRELOADING[name] for name in added})
+    while not wire.ended:
+        wire.wait()
+        pending = wire.receive()
+        while pending:
+            message, descriptors = pending.pop(0)
+            if isinstance(message, Import):
+                _preload(wire, message.modules)
+            elif isinstance(message, Fork) and _fork_orphan(descriptors[2]):
+                try:
+                    processes.die_with(supervisor)
+                    wire.close()
+                    close_all(descriptor for _, others in pending for descriptor in others)
+                    for name in added:
+                        os.environ.pop(name, None)
+                    run_worker(message, descriptors, recipe)
+                except BaseException:
+                    traceback.print_exc()
+                finally:
+                    os._exit(1)
+            close_all(descriptors)
+    os._exit(0)
+
+
+def _preload(wire: Wire, modules: list[str]) -> None:
+    missing = [name for name in modules if name not in sys.modules]
+    for package, names in itertools.groupby(missing, lambda name: name.partition(".")[0]):
+        wire.send(Importing(package))
+        for name in names:
+            # A worker that needs the module will meet the same error, and report it.
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
+        if reason := _why_unfit_to_fork(package):
+            wire.send(Spoiled(reason))
+            os._exit(0)
+    gc.freeze()  # Workers then neither copy these objects' pages nor spend time collecting them.
+    wire.send(Importing(None))
+
+
+def _why_unfit_to_fork(package: str) -> str | None:
+    if _native.driver_started():
+        return "starts the CUDA driver"
+    if package in forking.PRELOADABLE:
+        return None
+    # Libraries that can survive a fork stop their threads for it. OpenMP does not, and its child hangs.
+    if (child := _fork()) == 0:
+        os._exit(0)
+    os.waitpid(child, 0)
+    return "starts threads" if len(os.listdir("/proc/self/task")) > 1 else None
+
+
+def _fork_orphan(board_descriptor: int) -> bool:
+    """True in a new process that the supervisor has adopted, so that it outlives the template."""
+    if go_between := _fork():
+        if os.waitpid(go_between, 0)[1]:
+            os._exit(1)  # The supervisor gives up on unborn workers when their template dies.
+        return False
+    try:
+        go_between = os.getpid()
+        if worker := _fork():
+            os.setpgid(worker, worker)  # So that whatever it starts can be ended with it.
+            board.view(board_descriptor)[board.PID] = worker
+            os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    while os.getppid() == go_between:
+        time.sleep(0.0005)
+    return True
+
+
+def _fork() -> int:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    with warnings.catch_warnings(action="ignore"):  # Python and JAX both warn of any fork beside a thread.
+        return os.fork()

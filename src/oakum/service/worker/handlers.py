@@ -1,0 +1,153 @@
+"""Puts what ``load`` returned, and its methods, under the guard."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from oakum.recovery.guard import Guarded, GuardedMethod
+from oakum.recovery.policy import Policy
+from oakum.service.messages import Rules
+from oakum.service.settings import rules_of
+
+FINISHED = object()
+
+
+class Handler(NamedTuple):
+    name: str
+    run: Callable[..., Any]
+    """For a stream it returns the iterator and its first item, so that only getting that far is retried."""
+    advance: Callable[[Iterator[Any]], Any]
+    policy: Policy
+    result_label: str
+
+
+class Handlers:
+    def __init__(self, name: str, target: object, policy: Policy) -> None:
+        self._name, self._target, self._policy = name, target, policy
+        self._made: dict[tuple[bytes, int], Handler] = {}
+        # Static lookups, since properties may do anything.
+        found = ((each, inspect.getattr_static(target, each, None)) for each in dir(target))
+        self._methods = {
+            each: getattr(value, "__func__", value)
+            if isinstance(value, staticmethod | classmethod)
+            else value
+            for each, value in found
+            if not each.startswith("_") and (callable(value) or isinstance(value, classmethod))
+        }
+        if not callable(target) and (not self._methods or type(target).__module__ == "builtins"):
+            raise TypeError(f"load must return a callable, or an object with methods, not {target!r:.80}.")
+        if policy.split:
+            self._check_split()
+
+    def rules(self) -> dict[str, Rules]:
+        """Of each method that has a guard of its own. The callable itself is ""."""
+        found = {**self._methods, "": self._find("")} if callable(self._target) else self._methods
+        return {
+            name: rules_of(value.policy)
+            for name, value in found.items()
+            if isinstance(value, Guarded | GuardedMethod)
+        }
+
+    def yields(self) -> bool:
+        return _is(inspect.isgeneratorfunction, self._find(""))
+
+    def get(self, method: bytes, is_stream: int) -> Handler:
+        handler = self._made.get((method, is_stream))
+        if handler is None:
+            handler = self._made[method, is_stream] = self._make(method.decode(), bool(is_stream))
+        return handler
+
+    def _find(self, method: str) -> Any:
+        target: Any = self._target
+        if not method and callable(target):
+            return target.__call__ if isinstance(type(target).__call__, Guarded) else target
+        found = getattr(target, method, None) if method else None
+        if callable(found):
+            return found
+        choices = ", ".join(list(self._methods)[:20]) or "none"
+        what = f"The {type(target).__name__} that {self._name} returned"
+        if method:
+            raise AttributeError(f"{what} has no method {method!r}. Its methods are: {choices}.")
+        raise TypeError(f"{what} cannot be called. Choose a method with .method(name): {choices}.")
+
+    def _make(self, method: str, is_stream: bool) -> Handler:
+        name = f"{self._name}.{method}" if method else self._name
+        function, policy = self._find(method), self._policy
+        if isinstance(function, Guarded | GuardedMethod):
+            policy = function.policy
+            if isinstance(function, GuardedMethod) and policy.cost is not None:
+                policy = dataclasses.replace(policy, cost=functools.partial(policy.cost, function.__self__))
+            function = function.__wrapped__
+        elif policy.split:
+            policy = dataclasses.replace(policy, split=_batches_of(function, policy.split))
+        # The caller decides where and when a request runs, and every result goes to the host.
+        local = dataclasses.replace(
+            policy,
+            slots=None,
+            cpu_slots=None,
+            devices=None,
+            fallback=frozenset(),
+            wait=None,
+            result_device=None,
+        )
+        if is_stream:
+            function, local = _starter(name, function), dataclasses.replace(local, split=())
+        elif _is(inspect.isgeneratorfunction, function):
+            raise TypeError(f"{name} yields its results, so call it with .stream(...) or .astream(...).")
+        elif _is(inspect.iscoroutinefunction, function) or _is(inspect.isasyncgenfunction, function):
+            raise TypeError(
+                f"{name} is an async function. Return a plain one from load, and await .acall(...)."
+            )
+        once = dataclasses.replace(local, cost=None, split=(), retry=False)
+        advance = Guarded(_named(name, lambda items: next(items, FINISHED)), once)
+        return Handler(name, Guarded(_named(name, function), local), advance, policy, f"The result of {name}")
+
+    def _check_split(self) -> None:
+        names = [*self._methods, ""] if callable(self._target) else self._methods
+        known = {name for method in names for name in _batches_of(self._find(method), self._policy.split)}
+        for name in self._policy.split:
+            if name not in known:
+                raise ValueError(f"split names {name!r}, which is not a parameter of what load returned.")
+
+
+def _is(kind: Callable[[object], bool], function: object) -> bool:
+    return kind(function) or kind(type(function).__call__)
+
+
+def _signature(function: Any) -> inspect.Signature | None:
+    """A model's ``__call__`` often takes anything, and hands it to ``forward``."""
+    try:
+        signature = inspect.signature(function)
+        if list(signature.parameters) == ["args", "kwargs"] and hasattr(function, "forward"):
+            return inspect.signature(function.forward)
+    except ValueError:  # A native function may have none.
+        return None
+    return signature
+
+
+def _batches_of(function: object, split: tuple[str, ...]) -> tuple[str, ...]:
+    signature = _signature(function)
+    return tuple(name for name in split if signature and name in signature.parameters)
+
+
+def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The guard's messages and events then name the service, rather than "<lambda>"."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    call.__name__ = call.__qualname__ = name
+    call.__signature__ = _signature(function)  # type: ignore[attr-defined]
+    return call
+
+
+def _starter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    def start(*args: Any, **kwargs: Any) -> tuple[Iterator[Any], Any]:
+        items = function(*args, **kwargs)
+        if not isinstance(items, Iterator):
+            raise TypeError(f"{name} returned {type(items).__name__}, and .stream(...) needs it to yield.")
+        return items, next(items, FINISHED)
+
+    return start

@@ -1,0 +1,198 @@
+"""A loaded worker's loop: one request at a time, from any caller."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+from collections.abc import Iterator
+from time import monotonic_ns
+from typing import Any, NoReturn
+
+from oakum.core.errors import ContextLost, OutOfMemory
+from oakum.service import errors, frames, weights
+from oakum.service.board import CALLER, DEADLINE, DISMISSED, FINISHED, HAUNTED, STREAMING, TICKET, TIMEOUT
+from oakum.service.messages import Attach, Faulted, Leaking, Leave
+from oakum.service.wire import NO_WAIT, Wire
+from oakum.service.worker import handlers
+from oakum.service.worker.forwarding import Forwarder
+from oakum.service.worker.handlers import Handler, Handlers
+from oakum.service.worker.link import Link
+from oakum.service.worker.tenancy import Tenancy
+
+_TRIM_AFTER_MS = 5000
+
+
+class Server:
+    def __init__(
+        self,
+        wire: Wire,
+        board: memoryview,
+        forwarder: Forwarder,
+        tenancy: Tenancy,
+        table: Handlers,
+        largest_result: int,
+    ) -> None:
+        self._wire, self._board, self._forwarder = wire, board, forwarder
+        self._tenancy, self._handlers, self._largest_result = tenancy, table, largest_result
+        self._links: dict[int, Link] = {}
+        self._poller = select.poll()
+        self._poller.register(wire.socket, select.POLLIN)
+        self._pid = os.getpid()
+
+    def run(self) -> NoReturn:
+        poll, links = self._poller.poll, self._links
+        while True:
+            if not (events := poll(_TRIM_AFTER_MS)):
+                for each in links.values():
+                    each.outbox.trim()
+                events = poll()
+            for descriptor, _ in events:
+                if link := links.get(descriptor):
+                    self._read(link)
+                else:
+                    self._listen()
+
+    def _listen(self) -> None:
+        for message, descriptors in self._wire.receive():
+            if isinstance(message, Attach):
+                link = Link(message.caller, descriptors)
+                self._links[link.line.fileno()] = link
+                self._poller.register(link.line, select.POLLIN)
+            elif isinstance(message, Leave):
+                if message.park:
+                    weights.park()
+                self._exit()
+        if self._wire.ended:
+            self._exit()
+
+    def _read(self, link: Link) -> None:
+        try:
+            frame = link.line.recv(frames.LARGEST, NO_WAIT)
+        except BlockingIOError:  # The caller has taken it back.
+            return
+        except ConnectionError:
+            frame = b""
+        if frame:
+            self._serve(link, frame)
+        else:
+            self._poller.unregister(link.line)
+            self._links.pop(link.line.fileno()).close()
+
+    def _serve(self, link: Link, frame: bytes) -> None:
+        board, tenancy = self._board, self._tenancy
+        ticket, timeout, flags, length = frames.REQUEST.unpack_from(frame)
+        now = monotonic_ns()
+        board[CALLER], board[TIMEOUT], board[DEADLINE] = link.caller, timeout, timeout and now + timeout
+        board[TICKET] = link.ticket = ticket
+        link.reply_socket = link.line if flags & frames.DIRECT else link.back
+        self._forwarder.link = link
+        if board[DISMISSED]:  # The caller still has the request, and will send it elsewhere.
+            self._forwarder.link, board[TICKET] = None, 0
+            return
+
+        start = frames.REQUEST.size + length
+        kind, parcel = self._answer(
+            link, frame[frames.REQUEST.size : start], flags & frames.STREAM, frame[start:]
+        )
+        if os.getpid() != self._pid:  # The request forked, and its child has returned too.
+            os._exit(0)
+        self._forwarder.flush()
+        self._forwarder.link, board[DEADLINE] = None, 0
+        link.reply(kind, parcel)
+        board[FINISHED], board[STREAMING], board[TICKET] = monotonic_ns(), 0, 0
+
+        if tenancy.ran_out and (kept := tenancy.kept_memory()):
+            board[DISMISSED] = 1
+            self._forwarder.tell(Leaking(kept))
+
+    def _answer(self, link: Link, method: bytes, is_stream: int, parcel: bytes) -> tuple[int, bytes]:
+        handler = None
+        try:
+            handler = self._handlers.get(method, is_stream)
+            result = self._run(handler, *link.inbox.borrow(parcel))
+            if not is_stream:
+                return frames.RESULT, self._pack(link, handler, result)
+            self._stream(link, handler, *result)
+            return frames.END, b""
+        except Exception as error:
+            self._check_device(error)
+            weights.explain(error)
+            kind = frames.ERROR
+            if isinstance(error, OutOfMemory) and error.device != "cpu":
+                self._tenancy.ran_out = True
+                if handler is not None and self._may_divert(handler, has_run=error.__cause__ is not None):
+                    kind = frames.DIVERT
+            return kind, link.outbox.pack(errors.pack(error), sys.maxsize, "The error")
+
+    def _may_divert(self, handler: Handler, has_run: bool) -> bool:
+        if not self._tenancy.is_gpu or self._board[STREAMING]:  # A stream that has begun cannot move.
+            return False
+        return "out_of_memory" in handler.policy.fallback and (handler.policy.retry or not has_run)
+
+    def _run(self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tenancy = self._tenancy
+        if self._board[HAUNTED]:
+            # The worker before this one still has its memory, and this request should not fail for that.
+            if handler.policy.retry:
+                with contextlib.suppress(OutOfMemory):
+                    return handler.run(*args, **kwargs)
+            self._board[DEADLINE] = 0
+            tenancy.wait_for_room()
+            self._restart_clock()
+        if tenancy.limit is not None:
+            tenancy.apply_allowance()
+        if tenancy.is_gpu:
+            tenancy.take_reading(monotonic_ns())
+        return handler.run(*args, **kwargs)
+
+    def _pack(self, link: Link, handler: Handler, result: object) -> bytes:
+        self._check_device()
+        return link.outbox.pack(result, self._largest_result, handler.result_label)
+
+    def _stream(self, link: Link, handler: Handler, items: Iterator[Any], item: object) -> None:
+        self._board[STREAMING] = 1
+        credit = frames.STREAM_WINDOW
+        try:
+            while item is not handlers.FINISHED:
+                parcel = self._pack(link, handler, item)
+                self._board[DEADLINE] = 0  # A slow reader is no fault of the worker's.
+                link.reply(frames.ITEM, parcel)
+                more = self._await_credit(link, credit - 1)
+                self._restart_clock()
+                if more is None:
+                    break
+                credit, item = more, handler.advance(items)
+        finally:
+            if close := getattr(items, "close", None):
+                close()
+        self._check_device()
+
+    def _await_credit(self, link: Link, credit: int) -> int | None:
+        while (more := link.read_credit()) is not None:
+            if credit + more:
+                return credit + more
+            poller = select.poll()
+            poller.register(link.back, select.POLLIN)
+            poller.poll()
+        return None
+
+    def _restart_clock(self) -> None:
+        timeout = self._board[TIMEOUT]
+        self._board[DEADLINE] = timeout and monotonic_ns() + timeout
+
+    def _check_device(self, error: Exception | None = None) -> None:
+        """Does not return if the context has died. The supervisor then answers for the request."""
+        if verdict := self._tenancy.fault():
+            self._board[DEADLINE] = 0
+            self._forwarder.flush()
+            hint = weights.explain(error or RuntimeError(f"CUDA error: {verdict}"))
+            # The guard's own ContextLost would only advise a new process.
+            cause = (error.__cause__ or error) if isinstance(error, ContextLost) else error
+            self._forwarder.tell(Faulted(verdict, hint, None if cause is None else errors.pack(cause)))
+            while True:
+                signal.pause()
+
+    def _exit(self) -> NoReturn:
+        self._forwarder.flush()
+        os._exit(0)

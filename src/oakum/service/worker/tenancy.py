@@ -1,0 +1,108 @@
+"""A worker's use of its device: its part of the limit, the context's health, and memory that it has kept."""
+
+import os
+import time
+from typing import Any
+
+from oakum import _native
+from oakum.core.classification import Fault
+from oakum.core.errors import OakumError, OutOfMemory
+from oakum.core.events import Event, on_event
+from oakum.devices.device import Device, set_default, total_memory, use
+from oakum.frameworks import forking
+from oakum.memory import caches
+from oakum.memory.install import install
+from oakum.memory.settings import configure
+from oakum.recovery import leftovers
+from oakum.service.board import ALLOWANCE, HAUNTED, UNSETTLED
+
+# A reading takes some tens of microseconds, so a quick request is judged by one from shortly before it.
+_READING_LASTS_NS = 20_000_000
+_SMALLEST_LIMIT = 512
+
+
+class Tenancy:
+    def __init__(self, device: Device, board: memoryview) -> None:
+        self.device, self._board = device, board
+        self.is_gpu = device.type == "cuda"
+        self.limit: int | None = None
+        self.ran_out = False
+        """Whether memory has run out since ``kept_memory`` was last asked."""
+        self._shared = 0
+        self._allowance: int | None = None
+        self._held = self._kept = self._read_at = 0
+
+    def move_in(self, settings: dict[str, Any]) -> None:
+        if not self.is_gpu:
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        if settings:
+            install(**settings)
+        if self.is_gpu:
+            # Before anything asks what GPUs there are, which would otherwise take a process of its own.
+            try:
+                _native.bind_thread(self.device.ordinal)
+            except OutOfMemory:
+                self.wait_for_room()
+        self.wait_for_room()
+        set_default(self.device)
+        use(self.device)
+        if "limit" in settings:
+            self.limit = _native.pool_limit(self.device.ordinal, total_memory(self.device))
+        self.apply_allowance()
+        on_event(self._notice)
+
+    def wait_for_room(self) -> None:
+        """Waits until the workers that have gone no longer hold memory."""
+        while self._board[HAUNTED] and (self.is_gpu or self.limit is not None):
+            time.sleep(0.002)
+
+    def note_shared(self, size: int) -> None:
+        self._shared = size
+        self.apply_allowance()
+
+    def apply_allowance(self) -> None:
+        if self.limit is None:
+            return
+        allowance = max(min(self._board[ALLOWANCE] or self.limit, self.limit - self._shared), _SMALLEST_LIMIT)
+        if allowance != self._allowance:
+            self._allowance = allowance
+            configure(self.device.ordinal, {"limit": allowance})
+            if self.is_gpu:
+                forking.cap_own_allocators(self.device.index, allowance / total_memory(self.device))
+
+    def footprint(self) -> int:
+        """Live and cached bytes. Caches do not shrink, so this is about the most that it has needed."""
+        with caches.visiting(self.device.ordinal) as started:
+            own = sum(sum(framework.usage(self.device.ordinal)) for framework in started)
+        return own + sum(_native.pool_memory(self.device.ordinal)[:2])
+
+    def fault(self) -> str | None:
+        """Waits for the device, and says what killed the context, if anything has."""
+        if self.is_gpu:
+            try:
+                _native.synchronize(self.device.ordinal)
+            except OakumError:
+                return _native.context_fault(self.device.ordinal)
+        return None
+
+    def take_reading(self, now: int) -> None:
+        # While contexts come and go the figure would be wrong, and the driver slow to give it.
+        if now - self._read_at > _READING_LASTS_NS and not (self._board[UNSETTLED] and self._read_at):
+            self._held, self._read_at = caches.held_bytes(self.device.ordinal), now
+
+    def kept_memory(self) -> int:
+        """The bytes that running out of memory has left held, or 0 if they are too few to matter."""
+        self.ran_out = False
+        if not self.is_gpu:
+            return 0
+        leftovers.tidy(self.device, self._held)
+        held = caches.held_bytes(self.device.ordinal)
+        # Summed, so that a slow leak is caught too.
+        self._kept, self._held = max(0, self._kept + held - self._held), held
+        room = leftovers.room(self.device) + self._kept
+        return (
+            self._kept if self._kept > max(1 << 20, min(total_memory(self.device) // 256, room // 8)) else 0
+        )
+
+    def _notice(self, event: Event) -> None:
+        self.ran_out = self.ran_out or event.reason == Fault.out_of_memory

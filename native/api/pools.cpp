@@ -137,7 +137,7 @@ HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream
 
 bool check_resettable(int index) {
   Gpu* gpu = Gpu::if_active(index);
-  if (!gpu) return false;
+  if (!gpu || index < 0) return false;
   if (gpu->context.fault()) gpu->context.throw_if_lost();
   const auto in_use = [&](const auto&... cause) {
     fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": ", cause...);

@@ -34,7 +34,7 @@ std::string tidied(std::string_view text) {
   std::string result(text);
   // Text pasted from a page or a spreadsheet brings no-break spaces and byte order marks.
   for (std::string_view blank : {"\u00a0", "\u202f", "\ufeff"}) {
-    for (std::size_t at; (at = result.find(blank)) != result.npos;) result.replace(at, blank.size(), " ");
+    for (std::size_t at; (at = result.find(blank)) != result.npos;) result.replace(at, blank.size(), 1, ' ');
   }
   result.erase(result.find_last_not_of(kSpaces) + 1);
   result.erase(0, result.find_first_not_of(kSpaces));
@@ -45,7 +45,7 @@ std::string tidied(std::string_view text) {
 }
 
 std::string in_quotes(std::string_view text, std::size_t most) {
-  std::string result = "\"";
+  std::string result(1, '"');
   for (const unsigned char letter : text) {
     const bool continues_a_character = (letter & 0xc0) == 0x80;
     if (result.size() > most && !continues_a_character) return result + "...\"";

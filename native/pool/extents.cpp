@@ -55,17 +55,17 @@ void Extents::add_spare(Extent extent) {
   spare_bytes_ += extent.size;
 }
 
-void Extents::release_smallest_spare() {
-  const auto [size, memory] = *spares_.begin();
+void Extents::release_spare(Spares::iterator spare) {
+  const auto [size, memory] = *spare;
   backend_.release(memory);
-  spares_.erase(spares_.begin());
+  spares_.erase(spare);
   spare_bytes_ -= size;
   supply_.held -= size;
   supply_.released += size;
 }
 
-void Extents::release_spares() {
-  while (!spares_.empty()) release_smallest_spare();
+void Extents::release_spares(std::size_t longer_than) {
+  while (spares_.upper_bound(longer_than) != spares_.end()) release_spare(spares_.upper_bound(longer_than));
 }
 
 std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
@@ -81,7 +81,8 @@ std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
     } else {
       const std::size_t size = std::min(rest.size, plan.largest_extent);
       // Any spares that are left are too long for the gap, so one is traded for shorter ones.
-      while (supply_.held + size > held_before + plan.room && !spares_.empty()) release_smallest_spare();
+      while (supply_.held + size > held_before + plan.room && !spares_.empty())
+        release_spare(spares_.begin());
       asked_for = supply_.held + size;
       const std::optional<Backend::Physical> memory = backend_.create(size);
       if (!memory) return false;

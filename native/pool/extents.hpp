@@ -30,7 +30,7 @@ class Extents {
   // Gives memory to every piece that has none, spares first. Does all or nothing. If the backend runs out,
   // returns how many bytes the pool would have held had it not.
   std::optional<std::size_t> fill(Claims& site, Plan plan);
-  void release_spares();
+  void release_spares(std::size_t longer_than = 0);
 
   // Throws unless `ranges` are exactly what is mapped.
   void check(std::vector<Range> ranges) const;
@@ -40,6 +40,7 @@ class Extents {
     std::size_t size;
     Backend::Physical memory;
   };
+  using Spares = std::multimap<std::size_t, Backend::Physical>;
   struct Placed {
     Range range;
     Backend::Physical memory;
@@ -47,13 +48,13 @@ class Extents {
   };
 
   void add_spare(Extent extent);
-  void release_smallest_spare();
+  void release_spare(Spares::iterator spare);
   void undo(const std::vector<Placed>& placed, std::size_t held_before);
 
   Supply& supply_;
   Backend& backend_;
   std::map<std::uintptr_t, Extent> mapped_;
-  std::multimap<std::size_t, Backend::Physical> spares_;
+  Spares spares_;
   std::size_t spare_bytes_ = 0;
 };
 

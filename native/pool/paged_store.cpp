@@ -8,28 +8,20 @@ namespace {
 // Other threads can take what a wait has set free. They have made progress, but we cannot try for ever.
 constexpr int kMostRounds = 64;
 
-double knob(const char* name, double fallback) {
-  const char* text = std::getenv(name);
-  return text ? std::atof(text) : fallback;
-}
-
 // The driver's time goes by the number of extents, and an extent with one live byte can go nowhere. The two
-// costs balance at a size that grows with the square root of what the pool could hold: 2 MiB extents in
-// 1 GiB, 14 MiB in 20 GiB. A pool that is still small keeps them small, whatever the card.
-std::size_t largest_extent(std::size_t budget, std::size_t demand, std::size_t page) {
-  const auto balanced =
-      static_cast<std::size_t>(std::sqrt(static_cast<double>(budget) * knob("K_A", 16) * kKiB));
-  return std::max(round_down(std::min(balanced, demand / 16), page), page);
+// costs balance at a size that grows with the square root of what the pool could hold: 6 MiB in 1.2 GiB, and
+// 50 MiB in 80 GiB. Near the ceiling bytes matter more than time, and a small pool has little to map anyway.
+std::size_t largest_extent(std::size_t budget, std::size_t demand, bool tight, std::size_t page) {
+  const double balanced = std::sqrt(static_cast<double>(budget) * (tight ? 4 : 32) * kKiB);
+  return std::max(round_down(std::min(static_cast<std::size_t>(balanced), demand / 16), page), page);
 }
 
-// Returns how many of the site's bytes have no memory.
-std::size_t claim_site(Claims& claims, const Heap::Site& site) {
+void claim_site(Claims& claims, const Heap::Site& site) {
   Block* block = site.first;
   for (std::uintptr_t at = site.range.address; at < site.range.end(); block = block->right) {
     block = claims.add(block, {at, std::min(block->end(), site.range.end()) - at});
     at = block->end();
   }
-  return site.missing;
 }
 
 std::optional<oakum_block> serve(Lane& lane, std::size_t size) {
@@ -53,13 +45,13 @@ Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
       lane.clear_shelves();
       if (const auto block = serve(lane, request.size)) return {Outcome::kServed, *block};
       const auto best = lane.heap_for(request.size).best_site(request.size, supply_.backend.page);
-      const std::size_t missing = best ? claim_site(site, *best) : 0;
+      if (best) claim_site(site, *best);
       lock.unlock();
       if (!best) {
         if (add_addresses(lane, request.size)) continue;
         step = Step::kNoMemory;
       } else {
-        step = map_site(request, site, missing, has_deferred, path, most_held);
+        step = map_site(request, site, best->missing, has_deferred, path, most_held);
       }
       if (step == Step::kMapped) {
         lock.lock();
@@ -81,7 +73,7 @@ Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
 
 PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std::size_t missing,
                                       bool has_deferred, SlowPath& path, std::size_t& most_held) {
-  Room room = measure_room(request.size, missing, most_held);
+  Room room = measure_room(request.size, most_held);
   {
     Claims idle;
     std::size_t found = 0;
@@ -105,10 +97,11 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
         return has_deferred && supply_.timeline.can_wait() ? Step::kAgain : Step::kNoMemory;
       if (!busy) break;
       if (!path.wait(idle.newest)) return must_wait ? Step::kNoMemory : Step::kAgain;
-      room = measure_room(request.size, missing, most_held);  // Others may have grown meanwhile.
+      room = measure_room(request.size, most_held);  // Others may have grown meanwhile.
     }
     extents.unmap(idle);
   }
+  if (room.tight) extents.release_spares(room.largest_extent);  // Long ones are traded for short ones.
   const std::size_t unavoidable = excess(missing, extents.spare_bytes());
   const std::optional<std::size_t> refused =
       extents.fill(site, {std::max(room.above_reserve, unavoidable), room.largest_extent});
@@ -118,7 +111,7 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
   return Step::kAgain;
 }
 
-PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t missing, std::size_t most_held) {
+PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t most_held) {
   const std::size_t page = supply_.backend.page, held = supply_.held, free = supply_.backend.free_bytes();
   const std::size_t at_all =
       round_down(std::min(free, excess(std::min(supply_.limit(), most_held), held)), page);
@@ -134,8 +127,10 @@ PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t missing,
   const std::size_t before_waiting =
       supply_.timeline.can_poll() ? above_reserve : std::min(above_reserve, comfortable);
 
+  const std::size_t budget = held + at_all;
+  const bool tight = demand > budget - budget / 7;
   return {std::min(above_reserve, comfortable), before_waiting, at_all,
-          largest_extent(held + at_all, demand, page)};
+          largest_extent(budget, demand, tight, page), tight};
 }
 
 bool PagedStore::add_addresses(Lane& lane, std::size_t size) {

@@ -20,11 +20,12 @@ class PagedStore {
     std::size_t above_reserve;  // Before it waits for idle pages.
     std::size_t at_all;
     std::size_t largest_extent;
+    bool tight;  // Demand has come close to all that the pool could hold.
   };
 
   enum class Step { kMapped, kAgain, kNoMemory };
 
-  Room measure_room(std::size_t size, std::size_t missing, std::size_t most_held);
+  Room measure_room(std::size_t size, std::size_t most_held);
   bool add_addresses(Lane& lane, std::size_t size);
   Step map_site(const Request& request, Claims& site, std::size_t missing, bool has_deferred, SlowPath& path,
                 std::size_t& most_held);

@@ -1,7 +1,7 @@
 """Ranks a folder of photos by sharpness, from eight threads.
 
-At most two photos are on the GPU at once. The rest, and any that is too large for it, are scored on the CPU.
-With no GPU the same code runs on the CPU alone.
+At most two photos are on the GPU at once. One that finds it busy for half a second, or is too large for it,
+is scored on the CPU. With no GPU the same code runs on the CPU alone.
 """
 
 import argparse
@@ -32,7 +32,8 @@ SUFFIXES = {suffix for suffix, name in Image.registered_extensions().items() if 
 Image.MAX_IMAGE_PIXELS = None  # Pillow warns from 89 megapixels, which cameras pass. MAX_PIXELS replaces it.
 
 
-@oakum.guard(slots=2, cpu_slots=THREADS, fallback={"out_of_memory", "busy"})
+# The GPU is much the faster, so a photo queues for it briefly before it settles for the CPU.
+@oakum.guard(slots=2, wait=0.5, cpu_slots=THREADS, fallback={"out_of_memory", "busy"})
 def sharpness(pixels):
     """The root mean square of the Laplacian, in percent of white, and the device that computed it."""
     device = oakum.current()

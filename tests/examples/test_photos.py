@@ -132,12 +132,16 @@ def test_the_bundled_photos_score_the_same_on_a_gpu_with_either_pool(pool):
         assert on_gpu[name]["score"] == pytest.approx(row["score"], rel=1e-4), name
 
 
+@pytest.mark.whole_card
 @isolated(on="gpu", timeout=240)
 def test_200_photos_of_up_to_100_megapixels_are_all_scored_within_1_gib(tmp_path):
     import time
     from collections import Counter
 
-    photos = runpy.run_path(EXAMPLE)
+    photos = runpy.run_path(EXAMPLE)["main"].__globals__
+    # Here a photo waits for its turn however long that takes, so only its size can send it to the CPU.
+    patient = photos["sharpness"].policy.options() | {"fallback": "out_of_memory", "wait": None}
+    photos["sharpness"] = oakum.guard(**patient)(photos["sharpness"].__wrapped__)
     tile = camera()
     megapixels = 0.1 * 1000 ** (np.linspace(0, 1, 200) ** 2)  # Most are small, as in a real folder.
     np.random.default_rng(0).shuffle(megapixels)
@@ -160,19 +164,22 @@ def test_200_photos_of_up_to_100_megapixels_are_all_scored_within_1_gib(tmp_path
     oakum.on_event(events.append)
     photos["prepare"]("oakum", "1GiB")
     smallest, largest = (tmp_path / pick(sizes, key=sizes.get) for pick in (min, max))
-    # With nothing else running, only its size can send a photo to the CPU, and the next one returns.
     alone = [photos["score"](path).device for path in (smallest, largest, smallest)]
     assert alone == ["cuda:0", "cpu", "cuda:0"]
     assert [event.reason for event in events if event.kind == "fallback"] == ["out_of_memory"]
 
+    warm = time.perf_counter()
     results = photos["rank"]([tmp_path / name for name in sizes])
+    ranked = time.perf_counter()
     for name in sizes:
         (tmp_path / name).unlink()
     on_gpu = [sizes[result.name] for result in results if result.device == "cuda:0"]
+    on_cpu = [sizes[result.name] for result in results if result.device == "cpu"]
     released, memory = oakum.empty_cache(), oakum.gpu(0).memory()
     print(
-        f"Made in {prepared - start:.1f} s and ranked in {time.perf_counter() - prepared:.1f} s.",
+        f"Seconds to make: {prepared - start:.1f}, warm: {warm - prepared:.1f}, rank: {ranked - warm:.1f}.",
         f"{len(on_gpu)} ran on the GPU, the largest of {max(on_gpu, default=0):.1f} megapixels.",
+        f"{len(on_cpu)} ran on the CPU, the smallest of {min(on_cpu, default=0):.1f} megapixels.",
         f"Worst relative error: {max(abs((r.score or 0) / expected[r.name] - 1) for r in results):.1e}.",
         Counter((event.kind, event.reason) for event in events),
         photos["sharpness"].stats(),
@@ -180,7 +187,9 @@ def test_200_photos_of_up_to_100_megapixels_are_all_scored_within_1_gib(tmp_path
         sep="\n",
     )
     assert {result.name: result.score for result in results} == pytest.approx(expected, rel=1e-4)
-    assert len(on_gpu) >= 20
-    assert max(on_gpu) * 1e6 * 16 < 1.01 * (1 << 30)  # Scoring holds four float32 copies at once.
+    # Scoring holds four float32 copies at once. Just under the limit, rounding to pages decides.
+    fitting = (1 << 30) / 16e6
+    assert max(on_gpu) < fitting
+    assert min(on_cpu) > 0.95 * fitting
     assert 0 < memory.peak <= 1 << 30
     assert memory.used == memory.cached == sys.modules["cupy"].get_default_memory_pool().total_bytes() == 0

@@ -117,8 +117,6 @@ DRIVER_FUNCTION(11030, cuGraphRetainUserObject, Graph graph, UserObject handle, 
                 unsigned flags) {
   return call(__func__, [&] {
     require(count > 0 && flags <= kGraphUserObjectMove);
-    const Capture* builder = builder_of(graph);
-    require(builder == nullptr || builder->status == kCaptureStatusActive);
     graph_of(graph).user_objects.push_back(find_live(machine().user_objects, handle, "user object").life);
     if (flags == kGraphUserObjectMove) release_user_object(handle, count);
   });

@@ -73,13 +73,13 @@ def check_a_fence_or_a_wait_on_the_whole_context_spoils_any_capture():
             expect(capture_status(stream), INVALIDATED)
 
 
-def check_a_spoiled_capture_takes_nothing_more():
+def check_a_spoiled_capture_takes_no_more_work():
     event = get("cuEventCreate", ..., 2)
     user_object = get("cuUserObjectCreate", ..., None, driver.host_function(lambda: None), 1, 1)
     with capture(ends_with=901) as stream:
         graph = graph_in_progress(stream)
         expect(refusal("cuStreamQuery", stream), 900)
-        expect(refusal("cuGraphRetainUserObject", graph, user_object, 1, 1), 1)
+        expect(refusal("cuGraphRetainUserObject", graph, user_object, 1, 1), 0)
         expect(refusal("cuEventRecord", event, stream), 901)
 
 

@@ -270,3 +270,23 @@ def test_pytorch_shares_parameters_and_copies_buffers():
     assert "max_norm" in explain_death(rig.start(renormalise).wait().stderr)
     with pytest.raises(TypeError, match="not the Linear itself"):
         shared_weights(torch.nn.Linear(1, 1))
+
+
+@on_the_cpu
+def test_a_transformers_model_keeps_its_hidden_states_in_a_worker_that_never_built_one():
+    pytest.importorskip("transformers")
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    def answer(build):
+        model = shared_weights(build)
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        states = model(torch.tensor([[1, 2]]), output_hidden_states=True).hidden_states
+        return [each.tolist() for each in states]
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 9}
+    config = LlamaConfig(num_hidden_layers=2, tie_word_embeddings=True, **sizes)
+    rig = Rig()
+    first = rig.run(lambda: answer(lambda: LlamaForCausalLM(config).eval()))
+    assert len(first) == 3
+    assert rig.run(lambda: answer(never)) == first

@@ -14,6 +14,7 @@ from oakum.frameworks.cupy import CUPY
 from oakum.frameworks.jax import JAX
 from oakum.frameworks.numpy import NUMPY
 from oakum.frameworks.torch import TORCH
+from oakum.frameworks.transformers import reduce_model
 
 # A column of a large file, say, is copied out rather than shared with all that lies between its items.
 _MOST_WASTE = 64 << 20
@@ -81,6 +82,7 @@ class Reducer:
                 piece.written = True
             for piece in self._pieces_of_tensors(value.parameters(recurse=False)):
                 piece.parameter = True
+            return reduce_model(value)
         return None
 
     def _pieces_of_tensors(self, tensors: Any) -> list[Piece]:

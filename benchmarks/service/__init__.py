@@ -1,0 +1,1 @@
+"""``oakum.Service`` beside its peers."""

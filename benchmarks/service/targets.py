@@ -1,0 +1,126 @@
+"""What the figures should be. A name ends with its unit, and a list of samples counts as its median."""
+
+import operator
+import statistics
+
+PEERS = ("process_pool", "loky", "ray_actor")
+_COMPARE = {"under": operator.lt, "at most": operator.le, "at least": operator.ge}
+
+
+def _speed_up(name):
+    return lambda f: f["new_process.best_ms"] / f[name]
+
+
+def _best_peer(f):
+    return min(f[f"{peer}.frame_ms"] for peer in PEERS)
+
+
+# Row, what is measured, how, and the bound.
+TARGETS = [
+    (
+        "calls",
+        "No-op, as a share of ProcessPoolExecutor's",
+        lambda f: f["service.noop_us"] / f["process_pool.noop_us"],
+        "at most",
+        0.5,
+    ),
+    (
+        "calls",
+        "25 MB frame, times faster than the best peer",
+        lambda f: _best_peer(f) / f["service.frame_ms"],
+        "at least",
+        10,
+    ),
+    ("growth", "Caller's growth over 1,000,000 items, MiB", lambda f: f["service.growth_mib"], "under", 2),
+    ("standby", "Error to next answer with a standby, ms", lambda f: f["standby.recovery_ms"], "under", 10),
+    ("standby", "That, times faster than a new process", _speed_up("standby.recovery_ms"), "at least", 500),
+    (
+        "restart",
+        "Error to next answer with no standby, ms",
+        lambda f: f["restart.recovery_ms"],
+        "under",
+        1000,
+    ),
+    ("restart", "That, times faster than a new process", _speed_up("restart.recovery_ms"), "at least", 7),
+    ("idle", "First answer after sleep, ms", lambda f: f["idle.wake_ms"], "under", 1000),
+    ("idle", "That, times faster than a new process", _speed_up("idle.wake_ms"), "at least", 7),
+    (
+        "idle",
+        "On the card when asleep or closed, MiB",
+        lambda f: max(f["asleep.most_mib"], f["closed.mib"]),
+        "at most",
+        0,
+    ),
+    (
+        "idle",
+        "Processes on the card then",
+        lambda f: max(f["asleep.most_processes"], f["closed.processes"]),
+        "at most",
+        0,
+    ),
+    (
+        "throughput",
+        "Batch 32, as a share of calling it in the process",
+        lambda f: f["served.images_per_s"] / f["direct.images_per_s"],
+        "at least",
+        0.95,
+    ),
+    (
+        "large",
+        "16 GB model: failover less one request, ms",
+        lambda f: f["large.recovery_ms"] - f["large.request_ms"],
+        "at most",
+        10,
+    ),
+    (
+        "large",
+        "Its worker and standby together, in models",
+        lambda f: f["large.with_standby_mib"] / f["large.model_mib"],
+        "under",
+        1.5,
+    ),
+    (
+        "large",
+        "What the standby adds, MiB",
+        lambda f: f["large.with_standby_mib"] - f["large.alone_mib"],
+        "under",
+        1024,
+    ),
+    (
+        "large",
+        "Peak above the model while sharing, MiB",
+        lambda f: f["large.peak_above_model_mib"],
+        "at most",
+        512,
+    ),
+]
+
+
+def _number(value):
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def list_figures(figures):
+    for name, value in figures.items():
+        if isinstance(value, list):
+            spread = f"{len(value)} from {_number(min(value))} to {_number(max(value))}"
+            yield f"{name}: {_number(statistics.median(value))} (median of {spread})"
+        else:
+            yield f"{name}: {value if isinstance(value, str) else _number(value)}"
+
+
+def table(rows, figures):
+    """Markdown. A target is open when a figure that it needs was not measured."""
+    medians = {name: statistics.median(v) if isinstance(v, list) else v for name, v in figures.items()}
+    lines = ["| Benchmark | Measured | Target | Verdict |", "|---|---|---|---|"]
+    for row, title, measure, relation, bound in TARGETS:
+        if row not in rows:
+            continue
+        try:
+            value = measure(medians)
+        except KeyError as missing:
+            shown, verdict = "", f"open: no {missing.args[0]}"
+        else:
+            shown, verdict = _number(value), "holds" if _COMPARE[relation](value, bound) else "MISSED"
+        lines.append(f"| {title} | {shown} | {relation} {bound:,} | {verdict} |")
+    return "\n".join(lines)

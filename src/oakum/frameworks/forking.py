@@ -26,6 +26,9 @@ PRELOADABLE = (
 #: Without this, a module that calls ``torch.cuda.is_available()`` as it is imported starts the driver.
 WHILE_PRELOADING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 
+#: Unless the user has set it. JAX would take most of the card, and leave none for a standby.
+IN_WORKERS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+
 
 def imported_modules() -> list[str]:
     """Submodules too, since some frameworks put off most of their importing until a model is built."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
-from oakum.core.errors import DeadlineExceeded
+from oakum.core.errors import DeadlineExceeded, Unavailable
 from oakum.devices.device import Device
 from oakum.service.caller.dispatcher import Limits
 from oakum.service.caller.origin import Origin
@@ -104,9 +104,10 @@ class Service(View):
     def health(self) -> Health:
         """The state and the counts. It never waits, and never wakes the service."""
         session = self._session
-        if session.connection is None and session.is_closed:
+        try:
+            connection = session.connection or session.connect()
+        except Unavailable:  # This is a forked child, and it is too late to connect.
             return Health("closed", False, (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, None)
-        connection = session.connection or session.connect()
         exchange, status = connection.exchange, connection.status
         state = "closed" if session.is_closed else connection.state
         counts, running = exchange.notes.counts, len(exchange.dispatcher.running())

@@ -61,9 +61,7 @@ class Recipe(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """Comes with the caller's arena. The service ends when its owner goes."""
-
-    owner: bool
+    """Comes with the caller's arena."""
 
 
 class Need(NamedTuple):
@@ -160,7 +158,7 @@ class Import(NamedTuple):
 
 
 class Importing(NamedTuple):
-    """None says that an ``Import`` is finished."""
+    """A package, or its submodules as "package.*". None says that an ``Import`` is finished."""
 
     package: str | None
 

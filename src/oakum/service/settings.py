@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import inspect
 import logging
 import math
 import numbers
@@ -181,11 +182,16 @@ def _loader(name: str, value: object) -> object:
 
 
 def _name_of(load: Any) -> str:
+    """For messages and events: the function's name, or its file's if that says more."""
     if isinstance(load, str):
         return load
     named = getattr(load, "func", load)
     name = str(getattr(named, "__name__", type(named).__name__))
-    return "service" if name in ("<lambda>", "load") else name
+    if name not in ("<lambda>", "load"):
+        return name
+    file = getattr(sys.modules.get(named.__module__), "__file__", None)
+    stem = inspect.getmodulename(file or "")
+    return stem if stem and not stem.startswith("__") else "Service"
 
 
 def _pickle(name: str, value: object) -> bytes:

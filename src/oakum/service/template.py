@@ -23,6 +23,7 @@ def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
     processes.take_role("oakum-template")
     processes.die_with(supervisor)
     wire = Wire(adopt(wire_descriptor))
+    os.environ.update(forking.IN_WORKERS | os.environ)
     added = forking.WHILE_PRELOADING.keys() - os.environ.keys()
     os.environ.update({name: forking.WHILE_PRELOADING[name] for name in added})
     while not wire.ended:
@@ -49,16 +50,18 @@ def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
 
 
 def _preload(wire: Wire, modules: list[str]) -> None:
-    missing = [name for name in modules if name not in sys.modules]
-    for package, names in itertools.groupby(missing, lambda name: name.partition(".")[0]):
-        wire.send(Importing(package))
-        for name in names:
-            # A worker that needs the module will meet the same error, and report it.
-            with contextlib.suppress(Exception):
-                importlib.import_module(name)
-        if reason := _why_unfit_to_fork(package):
-            wire.send(Spoiled(reason))
-            os._exit(0)
+    for package, names in itertools.groupby(modules, lambda name: name.partition(".")[0]):
+        # Apart, so that one unfit submodule does not cost every worker the whole package.
+        for label, group in ((package, [package]), (f"{package}.*", list(names))):
+            if missing := [name for name in group if name not in sys.modules]:
+                wire.send(Importing(label))
+                for name in missing:
+                    # A worker that needs the module will meet the same error, and report it.
+                    with contextlib.suppress(Exception):
+                        importlib.import_module(name)
+                if reason := _why_unfit_to_fork(package):
+                    wire.send(Spoiled(reason))
+                    os._exit(0)
     gc.freeze()  # Workers then neither copy these objects' pages nor spend time collecting them.
     wire.send(Importing(None))
 

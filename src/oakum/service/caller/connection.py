@@ -150,10 +150,8 @@ class Connection:
             raise
         finally:
             with self._lock:
-                failures = self._dispatcher.abort(self._dispatcher.refusal or reason)
+                failures = self._dispatcher.stop(self._dispatcher.refusal or reason)
                 self.status, self.state = None, "closed" if self._is_closing else "failed"
-                for link in list(self._dispatcher.links.values()):
-                    self._dispatcher.disconnect(link, {})
                 self._release()
                 self._changed.notify_all()
             self.exchange.deliver(failures)
@@ -249,7 +247,7 @@ class Connection:
         wire = Wire(self._origin.connect())
         self._poller.register(wire.socket, select.POLLIN)
         with self._lock:
-            wire.post(Hello(self._origin.is_owner), [self.exchange.outbox.fd])
+            wire.post(Hello(), [self.exchange.outbox.fd])
             self._wire = wire
             if self.shortest_timeout != math.inf:
                 wire.post(ExpectTimeout(self.shortest_timeout))
@@ -322,7 +320,6 @@ class Connection:
     def _abort(self) -> None:
         with self._lock:
             failures = self._dispatcher.abort(f"{self._name} was closed before the request had finished.")
-            self._dispatcher.refusal = f"{self._name} has been closed."
         self.exchange.deliver(failures)
         self._ask_to_close(at_once=True)
 

@@ -47,6 +47,8 @@ class Dispatcher:
         self._tickets = itertools.count(1)
         self._bytes = 0
         self._needed: set[str] = set()
+        self._recalling: Link | None = None
+        self._has_stopped = False
 
     # Coming in
 
@@ -112,7 +114,10 @@ class Dispatcher:
     def withdraw(self, request: Request, *, interrupt: bool = False) -> None:
         """Drops it if it has not started. Otherwise it finishes unheard, or its worker is interrupted."""
         request.is_unheard, request.is_direct = True, False
+        if interrupt:
+            self._mend()
         if getattr(request, "ticket", None) not in self.requests:
+            self.pump()
             return
         link = request.link
         if link is not None and link.verdicts is None:
@@ -205,37 +210,67 @@ class Dispatcher:
         self.pump()
         return failures
 
+    def stop(self, reason: str) -> Failures:
+        """There will be no more workers."""
+        self.refusal, self._has_stopped = reason, True
+        failures = [failure for link in list(self.links.values()) for failure in self.disconnect(link, {})]
+        failures += self.update(None)
+        self.room.notify_all()
+        return failures
+
     def abort(self, reason: str) -> Failures:
         """Fails every request at once. Those that are running stay on their links, unheard."""
-        self.refusal = reason
         heard = [request for request in self.requests.values() if not request.is_unheard]
         for request in heard:
             request.is_unheard = True
             if request.link is None:
                 self.retire(request)
-        self.room.notify_all()
         return [(request, Unavailable(reason)) for request in heard]
 
     # Inside
 
     def _fill(self) -> None:
         idle = sum(not link.sent for link in self.router.active)
-        placed = []
+        placed, stuck = [], set()
         for request in self._queue.values() if idle else ():
+            if (request.places, request.method) in stuck:
+                continue
             if link := self.router.find_idle(request):
                 link.send(request)
                 placed.append(request)
                 if len(placed) == idle:
                     break
+            else:
+                stuck.add((request.places, request.method))
         for request in placed:
             del self._queue[request.ticket]
 
     def _recall(self, link: Link) -> None:
+        self._recalling = link
         unread = link.recall()
         self._put_back([request for request in unread if not request.is_direct])
         for request in unread:
             if request.is_direct:  # Its thread is listening on this line, and on no other.
                 link.send(request)
+        self._recalling = None
+
+    def _mend(self) -> None:
+        """Ctrl-C may have stopped this thread half way through moving someone else's request.
+
+        Where it is not known whether a worker got a request, that worker is replaced, and its board tells.
+        """
+        doubtful, self._recalling = {self._recalling}, None
+        for ticket, request in self.requests.items():
+            if request.link is None:
+                self._queue.setdefault(ticket, request)
+            elif self._queue.pop(ticket, None) or ticket not in request.link.sent:
+                request.link.sent[ticket] = request
+                doubtful.add(request.link)
+        for ticket in self._queue.keys() - self.requests.keys():
+            del self._queue[ticket]
+        self._bytes = sum(request.size for request in self.requests.values())
+        for link in filter(None, doubtful):
+            self._post(Interrupt(link.worker, 0))
 
     def _put_back(self, requests: list[Request]) -> None:
         for request in reversed(requests):
@@ -248,16 +283,19 @@ class Dispatcher:
                 self._queue.move_to_end(request.ticket, last=False)
 
     def _unlink(self, request: Request) -> None:
-        link, request.link = request.link, None
-        if link is not None:
+        if (link := request.link) is not None:
             link.sent.pop(request.ticket, None)
+            request.link = None
             if link.verdicts is not None and not link.sent:
                 link.close()
 
     def _replan(self, requests: list[Request]) -> Failures:
         failures: Failures = []
         for request in requests:
-            if (problem := self.router.plan(request)) is None:
+            problem = self.router.plan(request)
+            if self._has_stopped:
+                problem = Problem("Unavailable", str(self.refusal), None)
+            if problem is None:
                 self._attend_to(request)
             elif self.retire(request):
                 failures.append((request, from_problem(problem)))

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import sys
 import time
+import traceback
 from collections import Counter
 
 from oakum.core import events
@@ -23,6 +24,12 @@ class Notes:
         self.last_fault: LastFault | None = None
 
     def deliver(self, note: object) -> None:
+        try:
+            self._deliver(note)
+        except Exception:  # A broken log filter must not stop the service.
+            traceback.print_exc()
+
+    def _deliver(self, note: object) -> None:
         if isinstance(note, Output):
             _write(note)
         elif isinstance(note, Log):

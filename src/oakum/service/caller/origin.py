@@ -9,6 +9,8 @@ from oakum.service import processes
 from oakum.service.messages import Plan, Recipe
 from oakum.service.wire import close_all, pair, send_with_descriptors
 
+_SUPERVISOR = "oakum.service.supervisor.main"
+
 
 class Origin:
     """A process that holds the door becomes a caller by passing a socket through it.
@@ -21,7 +23,7 @@ class Origin:
         self.is_owner = True
         self._door, self._far_door = pair(socket.SOCK_SEQPACKET)
         self._sealed = [processes.seal(plan), processes.seal(recipe)]
-        self._path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+        self._path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
         self._environment = dict(os.environ)
         self._supervisor: subprocess.Popen[bytes] | None = None
 
@@ -30,12 +32,13 @@ class Origin:
         near, far = pair()
         try:
             with far:
-                send_with_descriptors(self._door, b"k", [far.fileno()])
-            if self.is_owner:
-                descriptors = [self._far_door.fileno(), *self._sealed]
-                self._supervisor = processes.launch(
-                    "oakum.service.supervisor.main", descriptors, self._path, self._environment
-                )
+                if self.is_owner:
+                    descriptors = [far.fileno(), self._far_door.fileno(), *self._sealed]
+                    self._supervisor = processes.launch(
+                        _SUPERVISOR, descriptors, self._path, self._environment
+                    )
+                else:
+                    send_with_descriptors(self._door, b"k", [far.fileno()])
         except BaseException:
             near.close()
             raise

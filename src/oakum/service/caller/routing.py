@@ -32,6 +32,8 @@ class Router:
         request.expires = math.inf if wait is None or request.has_overflowed else request.arrived + wait
         if status is None:
             request.places = frozenset()
+            if wait == 0 and "busy" in rules.fallback:
+                request.expires = math.inf
             return None
         if request.pinned == CPU:
             request.places = _ONLY_CPU
@@ -51,6 +53,8 @@ class Router:
             places, request.diversion = _ONLY_CPU, (source, "unavailable")
         elif request.has_overflowed and CPU not in places and CPU not in status.down:
             places, request.diversion = places | _ONLY_CPU, (min(places), "busy")
+        elif wait == 0 and "busy" in rules.fallback and self._is_starting(places):
+            request.expires = math.inf  # A GPU that is only starting is not busy.
         request.places = places
         return None
 
@@ -66,12 +70,11 @@ class Router:
 
     def find_busy(self, request: Request) -> Link | None:
         """A worker that may hold the request in its socket, so as to start on it with no pause."""
-        rules = request.rules
-        if request.expires != math.inf or request.has_overflowed or rules.slots or rules.cpu_slots:
+        if request.expires != math.inf or request.has_overflowed or "busy" in request.rules.fallback:
             return None
         found = None
         for link in self.active:
-            if len(link.sent) == 1 and link.place in request.places:
+            if len(link.sent) == 1 and link.place in request.places and _slots(request, link) is None:
                 (running,) = link.sent.values()
                 if not running.is_stream and (found is None or link.last_ticket < found.last_ticket):
                     found = link
@@ -86,15 +89,22 @@ class Router:
         workers = sum(link.place in self._devices for link in self.active)
         return max(1, min(workers, (rules.slots or rules.cpu_slots or workers) * len(self._devices)))
 
+    def _is_starting(self, places: frozenset[str]) -> bool:
+        assert self.status is not None
+        return self.status.state == "starting" or places.isdisjoint(self.status.awake)
+
     def _is_capped(self, request: Request, link: Link) -> bool:
-        rules = request.rules
-        slots = rules.cpu_slots if link.place == CPU else rules.slots
+        rules, slots = request.rules, _slots(request, link)
         if slots is None:
             return False
         peers = (other for peer in self.active if peer.place == link.place for other in peer.sent.values())
         if rules is self._rules:
             return sum(other.rules is rules for other in peers) >= slots
         return sum(other.method == request.method for other in peers) >= slots
+
+
+def _slots(request: Request, link: Link) -> int | None:
+    return request.rules.cpu_slots if link.place == CPU else request.rules.slots
 
 
 def _rank(link: Link, request: Request) -> tuple[bool, int]:

@@ -17,11 +17,12 @@ _numbers = itertools.count(1)
 
 
 class Caller:
-    def __init__(self, stream: socket.socket) -> None:
+    def __init__(self, stream: socket.socket, *, is_owner: bool) -> None:
         self.number = next(_numbers)
         self.wire = Wire(stream)
         self.arena: int | None = None
-        self.is_owner = False
+        self.is_owner = is_owner
+        """The service ends when its owner goes."""
         self.refreshed = 0
         self.linked: set[int] = set()
         self.departures: list[Departure] = []
@@ -65,9 +66,11 @@ class Callers:
     def emit(self, kind: str, device: str | None, reason: str, **details: object) -> None:
         self._events.append(Event(kind, time.time(), device, self._name, reason, details))
 
-    def announce_departure(self, member: Member, problem: Problem | None) -> None:
+    def announce_departure(
+        self, member: Member, problem: Problem | None, running: tuple[int, int] | None
+    ) -> None:
         member.is_accounted_for = True
-        guilty, ticket = member.running or (0, 0)
+        guilty, ticket = running or (0, 0)
         for caller in self.all:
             if member.number in caller.linked:
                 caller.linked.remove(member.number)

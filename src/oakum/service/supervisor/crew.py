@@ -141,8 +141,10 @@ class Crew:
         missing = self.size + self._spares - len(staff)
         # A stream may be paused for good, by the very thread that is waiting for a restart.
         draining = [m for m in self.having(LEAVING) if not m.killed and not m.board[board.STREAMING]]
+        # A failed load is counted, and sets the delay, only once its process has gone.
+        failing = [m for m in self.having(LEAVING) if not (m.has_loaded or m.is_accounted_for)]
         may_retry = self._has_loaded or (self._plan.falls_back and self.device != "cpu")
-        if missing <= 0 or draining or (self.trouble and not may_retry):
+        if missing <= 0 or draining or failing or (self.trouble and not may_retry):
             return math.inf
         if now < self._start_at:
             return self._start_at

@@ -40,21 +40,22 @@ _EXIT_SECONDS = 2.0
 _LONGEST_CLOSE = 30.0
 
 
-def main(owner: int, door: int, plan: int, recipe: int) -> NoReturn:
+def main(owner: int, wire: int, door: int, plan: int, recipe: int) -> NoReturn:
     processes.take_role("oakum-super")
     processes.adopt_orphans()
     # Shared weights are held as descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    Supervisor(owner, door, processes.read_sealed(plan), recipe).run()
+    Supervisor(owner, wire, door, processes.read_sealed(plan), recipe).run()
 
 
 class Supervisor:
-    def __init__(self, owner: int, door: int, plan: Plan, recipe: int) -> None:
+    def __init__(self, owner: int, wire: int, door: int, plan: Plan, recipe: int) -> None:
         self._owner, self._door, self._plan = owner, adopt(door), plan
         self._signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(far, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._callers = Callers(plan.name)
+        self._callers.all.append(Caller(adopt(wire), is_owner=True))
         self._nursery = Nursery(plan, recipe, self._callers)
         self._nursery.start()
         self._store = Store()
@@ -76,7 +77,6 @@ class Supervisor:
         self._closed_at: float | None = None
 
     def run(self) -> NoReturn:
-        self._admit()  # The owner knocked before it started this process.
         while not self._is_finished():
             now = time.monotonic()
             due = self._tend(now)
@@ -173,13 +173,12 @@ class Supervisor:
                 self._close(at_once=True)
                 return
             for descriptor in descriptors:
-                self._callers.all.append(Caller(adopt(descriptor)))
-                self._listen(self._callers.all[-1])
+                self._callers.all.append(Caller(adopt(descriptor), is_owner=False))
 
     def _listen(self, caller: Caller) -> None:
         for message, descriptors in caller.wire.receive():
             if isinstance(message, Hello):
-                caller.arena, caller.is_owner = descriptors[0], message.owner
+                caller.arena = descriptors[0]
             elif isinstance(message, Close):
                 self._close(message.at_once)
             elif isinstance(message, ExpectTimeout):

@@ -32,7 +32,7 @@ class Member:
         self.kill_at: float | None = None
         self.killed: float | None = None
         self.has_loaded = False
-        self.was_dismissed = False
+        self.was_dismissed = self.parks = False
         self.is_accounted_for = False
         """Whether its end has been announced, or counted as a failed load."""
         self.load_error: PackedError | None = None
@@ -67,7 +67,7 @@ class Member:
 
     def dismiss(self, *, park: bool = False) -> None:
         """It finishes the request that ``running`` shows after this, starts no other, and exits."""
-        self.role, self.was_dismissed = LEAVING, True
+        self.role, self.was_dismissed, self.parks = LEAVING, True, self.parks or park
         self.board[board.DISMISSED] = 1
         self.wire.post(Leave(park))  # The system call also orders that write before later reads.
 

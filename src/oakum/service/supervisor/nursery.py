@@ -98,5 +98,9 @@ class Nursery:
 
     def _import(self, modules: list[str]) -> None:
         if self.wire is not None:
-            self.wire.post(Import([name for name in modules if name.partition(".")[0] not in self._unsafe]))
+            self.wire.post(Import(list(filter(self._is_safe, modules))))
             self._imports_due += 1
+
+    def _is_safe(self, module: str) -> bool:
+        package, dot, _ = module.partition(".")
+        return package not in self._unsafe and not (dot and f"{package}.*" in self._unsafe)

@@ -12,6 +12,9 @@ from oakum.service.supervisor.member import LEAVING, LOADING, STANDBY, Member
 from oakum.service.supervisor.nursery import Nursery
 from oakum.service.weights.store import Store, explain_death
 
+# For a worker that has nothing left to do but exit.
+_EXIT_SECONDS = 5.0
+
 _NOT_AGAIN = "The request was not run again, and another worker takes the next."
 
 
@@ -58,8 +61,10 @@ class Watch:
             return math.inf if member.pid else now + 0.01
         if member.role == LOADING:
             return self._check_load(crew, member, now)
-        due = member.kill_at or math.inf
         running, deadline = member.running, member.deadline
+        if member.was_dismissed and not running and member.kill_at is None:
+            member.kill_at = now + ((self._plan.load_timeout or math.inf) if member.parks else _EXIT_SECONDS)
+        due = member.kill_at or math.inf
         if member.is_accounted_for or not (running and deadline):
             return due
         if now >= deadline:
@@ -73,7 +78,7 @@ class Watch:
         member.dismiss()
         if member.running == request:
             member.kill()
-            self._callers.announce_departure(member, None)
+            self._callers.announce_departure(member, None, None)
 
     def bury(self, crew: Crew, member: Member, code: int | None) -> None:
         """``code`` is None for a worker that was never forked."""
@@ -84,7 +89,7 @@ class Watch:
             if not member.has_loaded:
                 crew.load_failed(member, self._load_problem(member, code))
             elif member.was_dismissed and not member.running:
-                self._callers.announce_departure(member, None)
+                self._callers.announce_departure(member, None, None)
             else:
                 self._died(member, code or 0)
         self._store.detach(member.number)
@@ -115,7 +120,7 @@ class Watch:
         self.read_output(member)
         text = f"A request to {self._plan.name} killed the context of {member.device} ({fault.verdict})."
         problem = member.problem("ContextLost", _joined(text, fault.hint, _NOT_AGAIN), fault.error)
-        self._replace(member, problem, "context_lost", error=fault.verdict)
+        self._replace(member, member.running, problem, "context_lost", error=fault.verdict)
         if crew.having(STANDBY):
             member.role, member.kill_at = LEAVING, time.monotonic() + HEAD_START
         else:
@@ -132,16 +137,27 @@ class Watch:
             f"A request to {self._plan.name} was still running on {member.device} after timeout={seconds:g} s, "
             f"so its worker was killed. {_NOT_AGAIN}"
         )
-        self._replace(member, member.problem("DeadlineExceeded", text), "deadline_exceeded", timeout=seconds)
+        self._replace(
+            member, running, member.problem("DeadlineExceeded", text), "deadline_exceeded", timeout=seconds
+        )
 
     def _died(self, member: Member, code: int) -> None:
         ending = processes.describe_exit(code)
         text = f"The worker of {self._plan.name} on {member.device} (pid {member.pid}) {ending}."
         text = _joined(text, explain_death(member.stderr), _NOT_AGAIN if member.running else None)
-        self._replace(member, member.problem("WorkerDied", text), "worker_died", ending=ending)
+        self._replace(
+            member, member.running, member.problem("WorkerDied", text), "worker_died", ending=ending
+        )
 
-    def _replace(self, member: Member, problem: Problem, reason: str, **details: object) -> None:
-        self._callers.announce_departure(member, problem)
+    def _replace(
+        self,
+        member: Member,
+        running: tuple[int, int] | None,
+        problem: Problem,
+        reason: str,
+        **details: object,
+    ) -> None:
+        self._callers.announce_departure(member, problem, running)
         self._callers.emit("restart", member.device, reason, pid=member.pid, **details)
 
 

@@ -344,8 +344,18 @@ def test_sharing_pytorch_tensors_peaks_at_the_model_plus_512_mib():
         rig = Rig("cuda:0")
         peak, after, seconds = rig.run(lambda choice=in_one_allocation: load(choice))
         rig.store.close()
-        print(
-            f"{in_one_allocation=}: {seconds:.2f} s; MiB above the model: {peak:.0f}, then {after:.0f}"
-        )
+        print(f"{in_one_allocation=}: {seconds:.2f} s; MiB above the model: {peak:.0f}, then {after:.0f}")
         assert peak <= 512
         assert after <= 16
+
+
+@isolated(on="gpu", env={"JAX_PLATFORMS": "cpu"})
+def test_a_jax_array_is_refused():
+    def load():
+        import jax
+
+        with pytest.raises(TypeError, match="share them as NumPy arrays"):
+            shared_weights(lambda: jax.numpy.ones(3))
+
+    pytest.importorskip("jax")
+    Rig().run(load)

@@ -30,7 +30,7 @@ class View:
         self._session, self._method, self._timeout, self._wait = session, method, timeout, wait
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Runs one request and returns its result. Ctrl-C drops it, and kills its worker if it has started."""
+        """Returns one request's result. Ctrl-C drops it, and kills its worker if it has started."""
         connection, request = self._prepare(BlockingRequest)
         return connection.exchange.call(request, (args, kwargs))
 

@@ -47,7 +47,7 @@ def from_problem(problem: Problem) -> BaseException:
 
 
 def _pickle(error: BaseException) -> bytes:
-    """Many exceptions pickle and then fail to load, or change, because ``__init__`` does not take ``args``."""
+    """An exception whose ``__init__`` does not take its ``args`` pickles, and then changes or fails."""
     with contextlib.suppress(Exception):
         pickled = transport.dumps(error)
         copy = pickle.loads(pickled)

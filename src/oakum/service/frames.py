@@ -2,7 +2,8 @@
 
 A link has two sockets. Requests go down the *line*. The caller holds both of its ends, so it can take back a
 request that the worker has not read. The reply to a DIRECT request comes up the line, to the thread that is
-waiting for it, which saves waking a second thread. Other replies come up the *return*, and credits go down it.
+waiting for it, which saves waking a second thread. Other replies come up the *return*, and credits go
+down it.
 """
 
 import struct

@@ -149,6 +149,7 @@ def _refuse_unknown(options: dict[str, Any]) -> None:
 def _memory_settings(options: dict[str, Any]) -> dict[str, Any]:
     settings = {name: options.get(name) for name in _MEMORY_SETTINGS}
     configure(_NO_SUCH_DEVICE, settings)
+    configure(_NO_SUCH_DEVICE, dict.fromkeys(settings))
     if settings["limit"] is None:
         settings["limit"] = os.environ.get("OAKUM_LIMIT", "").strip() or None
     return {name: value for name, value in settings.items() if value is not None}

@@ -1,4 +1,4 @@
-"""The template: a process that has imported the frameworks and never starts the driver. Workers fork from it."""
+"""The template: it imports the frameworks and never starts the driver, so workers can fork from it."""
 
 import contextlib
 import gc

@@ -85,8 +85,8 @@ class Dispatcher:
             full = f"{count} requests are waiting, and queue={limits.queue}"
         elif held + size > limits.queue_bytes:
             full = (
-                f"its {format_size(size)} would join {format_size(held)} that are waiting, and queue_bytes is "
-                f"{format_size(limits.queue_bytes)}"
+                f"its {format_size(size)} would join {format_size(held)} that are waiting, and "
+                f"queue_bytes is {format_size(limits.queue_bytes)}"
             )
         else:
             return None
@@ -314,7 +314,8 @@ class Dispatcher:
     def _too_long(self, request: Request) -> Busy:
         is_loading = not any(link.place in request.places for link in self.router.active)
         why = "no worker had finished loading" if is_loading else "every worker was busy"
+        wait = round(request.expires - request.arrived, 6)
         return Busy(
-            f"{self._limits.name} did not run the request: {why} for wait={request.expires - request.arrived:.3g} s. "
+            f"{self._limits.name} did not run the request: {why} for wait={wait:g} s. "
             'Allow more workers or a longer wait, or pass fallback={"busy"} to overflow to the CPU.'
         )

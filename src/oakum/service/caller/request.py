@@ -97,7 +97,7 @@ class ServiceFuture(Future[Any]):
 
     def running(self) -> bool:
         request = self._request
-        link = request and request.link
+        link = None if request is None else request.link
         return link is not None and link.head() is request and not self.done()
 
 

@@ -203,9 +203,9 @@ class Crew:
     def _too_small(self, budget: Budget, shared: int) -> Problem:
         return Problem(
             "Unavailable",
-            f"The limit of {format_size(budget.limit)} on {self.device} has room for {budget.places(shared)} of "
-            f"{self._plan.name}'s {self.size + self._spares} workers and standbys: each needs "
-            f"{format_size(budget.footprint)}, beside {format_size(shared)} of shared weights. Raise limit, "
-            "lower workers or standby, or build the model inside shared_weights.",
+            f"The limit of {format_size(budget.limit)} on {self.device} has room for "
+            f"{budget.places(shared)} of {self._plan.name}'s {self.size + self._spares} workers and "
+            f"standbys: each needs {format_size(budget.footprint)}, beside {format_size(shared)} of shared "
+            "weights. Raise limit, lower workers or standby, or build the model inside shared_weights.",
             self.device,
         )

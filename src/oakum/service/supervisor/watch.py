@@ -134,8 +134,8 @@ class Watch:
         self.read_output(member)
         seconds = member.board[board.TIMEOUT] / 1e9
         text = (
-            f"A request to {self._plan.name} was still running on {member.device} after timeout={seconds:g} s, "
-            f"so its worker was killed. {_NOT_AGAIN}"
+            f"A request to {self._plan.name} was still running on {member.device} after "
+            f"timeout={seconds:g} s, so its worker was killed. {_NOT_AGAIN}"
         )
         self._replace(
             member, running, member.problem("DeadlineExceeded", text), "deadline_exceeded", timeout=seconds

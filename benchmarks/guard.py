@@ -41,6 +41,9 @@ def overheads(peer):
         "guard": oakum.guard(nothing),
         "guard(slots=2, fallback=True)": oakum.guard(nothing, slots=2, fallback=True),
         "guard(split=...)": oakum.guard(nothing, split="items"),
+        'guard(result_device="cpu")': oakum.guard(nothing, result_device="cpu"),
+        'guard(devices="all")': oakum.guard(nothing, devices="all"),
+        "guard(cost=...)": oakum.guard(nothing, cost=len),
     }
     # In turns, so that a busy moment on the machine does not fall on one of them.
     timers = {name: lambda call=call: call(items) for name, call in {"bare": nothing, **guards}.items()}

@@ -121,6 +121,19 @@ def test_calls_go_to_the_least_loaded_gpu_unless_the_caller_has_chosen():
         assert work() == "cpu"
 
 
+@isolated(gpus=2)
+def test_later_calls_choose_their_device_and_move_their_result_as_the_first_does():
+    work = oakum.guard(where, devices=[1])
+    for _ in range(2):
+        assert work() == "cuda:1"
+        with oakum.gpu(0):
+            assert work() == "cuda:0"
+    absent = oakum.guard(where, result_device=5)
+    for _ in range(2):
+        with raises(oakum.NoDevice, "cuda:5"):
+            absent()
+
+
 @isolated(on="none")
 def test_with_no_gpu_all_means_the_cpu_and_a_named_gpu_is_an_error():
     assert oakum.guard(where, devices="all", slots=1, cost=lambda: 1 << 60)() == "cpu"

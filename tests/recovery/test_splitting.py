@@ -9,6 +9,7 @@ import pytest
 import oakum
 from oakum.recovery.batches import Splitter
 from oakum.recovery.joining import join
+from oakum.recovery.sizing import Fit, fit_key
 from oakum.testing import hog
 from recovery.common import MIB, cuda_out_of_memory, raises, record_events
 from support import isolated
@@ -109,6 +110,36 @@ def test_a_bad_batch_is_refused_before_anything_runs():
     for bad in (iter([1]), "text", 7, {1, 2}):
         with raises(TypeError, "splits images", type(bad).__name__):
             work(bad, [1])
+
+
+@pytest.mark.parametrize("kind", BATCHES)
+def test_a_glance_passes_no_batch_that_is_longer_than_what_fitted(kind):
+    splitter, arguments = Splitter(lambda batch: None, "f", ("batch",)), ((BATCHES[kind],), {})
+    key = fit_key(oakum.cpu(), splitter.find(*arguments).width)
+    plain_enough = kind in ("list", "tuple", "array", "list of arrays")
+    assert splitter.goes_whole(*arguments, {}, oakum.cpu()) == plain_enough
+    assert splitter.goes_whole(*arguments, {key: Fit(6, 0)}, oakum.cpu()) == plain_enough
+    assert not splitter.goes_whole(*arguments, {key: Fit(5, 0)}, oakum.cpu())
+
+
+@isolated
+def test_later_calls_check_and_split_their_batches_as_the_first_does():
+    @oakum.guard(split=("columns", "mask"))
+    def work(columns, *, mask=None):
+        if len(columns["x"]) > 2:
+            raise cuda_out_of_memory()
+        return columns["x"]
+
+    work({"x": ROWS[:2], "y": [1, 2]}, mask=ROWS[:2])
+    with raises(ValueError, "equal length"):
+        work({"x": ROWS[:2], "y": [1]})
+    with raises(ValueError, "equal length"):
+        work(mask=ROWS, columns={"x": ROWS[:2]})
+    with raises(TypeError, "splits mask"):
+        work({"x": ROWS[:2]}, mask=np.array(1))
+    for _ in range(2):
+        assert work({"x": ROWS}).tolist() == ROWS.tolist()
+        assert work.stats().splits == 2
 
 
 def limited(most):

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import random
 import sys
 import threading
@@ -10,7 +11,7 @@ import time
 import pytest
 
 import oakum
-from oakum.recovery import scheduler
+from oakum.recovery import scheduler, ticket
 from recovery.common import cuda_out_of_memory, start, wait_until, where
 from support import isolated
 
@@ -103,3 +104,50 @@ def test_no_gpu_is_oversubscribed_nobody_starves_and_every_call_is_answered_once
     # In a fair queue each other thread gets one turn first. A thread may also be slow to join it.
     assert max(overtaken) <= 4 * THREADS
     assert (stats.waiting, scheduler.running) == (0, {})
+
+
+@pytest.mark.parametrize("seed", [1, 2])
+@isolated(gpus=2)
+def test_guards_of_every_kind_nest_across_devices_without_deadlock(seed):
+    import gc
+
+    gc.collect = lambda: 0
+    sys.setswitchinterval(1e-5)
+    ticket._GRACE_SECONDS, ticket._SPELLS_WAITING_TO_BE_ALONE = 0.002, (0.005, 0.02)
+    shared, cpu_slots, devices = oakum.Slots(1), oakum.Slots(1), [oakum.gpu(0), oakum.gpu(1), oakum.cpu()]
+
+    def body(chance, depth):
+        time.sleep(0.0001)
+        if depth < 3 and chance.random() < 0.5:
+            with chance.choice([oakum.current(), oakum.current(), *devices]):
+                call(chance, depth + 1)
+        if where() != "cpu" and chance.random() < 0.2:
+            raise cuda_out_of_memory()
+
+    guards = [
+        oakum.guard(body, slots=slots, cpu_slots=cpu_slots, cost=cost, devices="all", fallback=fallback)
+        for slots in (None, shared, 2)
+        for cost in (None, lambda *_: "150MiB")
+        for fallback in ("out_of_memory", True)
+    ]
+    made = []
+
+    def call(chance, depth):
+        made.append(guarded := chance.choice(guards))
+        with shared if chance.random() < 0.1 else contextlib.nullcontext():
+            if depth or chance.random() < 0.7:
+                guarded(chance, depth)
+            else:
+                asyncio.run(guarded.acall(chance, depth))
+
+    def caller(number):
+        chance = random.Random(seed * 1000 + number)
+        for _ in range(20):
+            call(chance, 0)
+
+    for future in [start(caller, number) for number in range(12)]:
+        future.result(90)
+    for guarded in guards:
+        stats = guarded.stats()
+        assert (stats.gpu_calls + stats.cpu_calls, stats.failures) == (made.count(guarded), 0)
+    assert (scheduler.running, scheduler._lanes) == ({}, {})

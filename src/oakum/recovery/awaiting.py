@@ -31,22 +31,26 @@ async def run_awaiting(call: Call) -> Any:
             errand.stop_waiting()
         elif wait is not None:
             timer = asyncio.get_running_loop().call_later(wait, errand.stop_waiting)
-        return await asyncio.wrap_future(errand.future)
+        outcome = await asyncio.wrap_future(errand.future)
     except BaseException:
         # A thread cannot be stopped, so a call that has begun keeps its slot until its attempt ends.
-        call.cancelled = True
+        call.cancel()
         errand.drop()
         raise
     finally:
         if timer is not None:
             timer.cancel()
+    if outcome.pop():
+        raise outcome.pop()  # Taken out, since its traceback holds this frame.
+    return outcome.pop()
 
 
 class _Errand:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.seats: tuple[scheduler.Seat, ...] = ()
-        self.future: Future[Any] = Future()
+        self.future: Future[list[Any]] = Future()
+        """The result or the error, and whether it failed. Asyncio would replace some errors with its own."""
         self.future.set_running_or_notify_cancel()  # So that cancelling is left to drop().
         self._context = contextvars.copy_context()
         # Exactly one of a thread and the event loop gets this, and with it the duty to close the call.
@@ -79,20 +83,16 @@ class _Errand:
             self.call.wake = None
             self.call.close()
             if error is not None:
-                self.future.set_exception(error)
+                self.future.set_result([error, True])
 
     def _work(self) -> None:
         if not self._claim.acquire(blocking=False):
             return
         self.call.wake = None
         try:
-            self.future.set_result(self._context.run(self.call.run, self.seats))
-        except StopIteration as error:  # A future cannot carry it, and its task would wait for ever.
-            wrapped = RuntimeError(f"{self.call.job.name} raised StopIteration.")
-            wrapped.__cause__ = error
-            self.future.set_exception(wrapped)
+            self.future.set_result([self._context.run(self.call.run, self.seats), False])
         except BaseException as error:
-            self.future.set_exception(error)
+            self.future.set_result([error, True])
         finally:
             del self  # The error's traceback holds this frame, and the future holds the error.
 

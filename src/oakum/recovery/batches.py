@@ -4,12 +4,15 @@ import dataclasses
 import inspect
 import itertools
 import math
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Hashable, Iterator, Mapping, Set
 from typing import Any
 
 from oakum.devices.containers import parts, rebuild
+from oakum.devices.device import Device
 from oakum.frameworks import adapter_for
+from oakum.recovery.sizing import Fit, fit_key
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
@@ -30,6 +33,43 @@ class Splitter:
             key for key, parameter in parameters.items() if parameter.kind != parameter.VAR_KEYWORD
         }
         self._wanted = [(key, at, parameters[key].kind) for at, key in enumerate(parameters) if key in split]
+
+        # For ``goes_whole``: where to look, unless ``*`` or ``**`` gathers them, and the types met so far.
+        self._direct = [
+            (key, sys.maxsize if kind is inspect.Parameter.KEYWORD_ONLY else at)
+            for key, at, kind in self._wanted
+            if kind not in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        ]
+        if len(self._direct) < len(self._wanted):
+            self._direct.clear()
+        self._array_types: set[type] = set()
+        self._mapping_types: set[type] = set()
+
+    def goes_whole(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], fits: dict[Hashable, Fit], device: Device
+    ) -> bool:
+        """Whether a glance shows a sound batch, no longer than what has fitted. If not, ask ``find``."""
+        length, width = None, 0
+        for name, position in self._direct:
+            value: Any = args[position] if position < len(args) else kwargs.get(name)
+            for column in value.values() if type(value) in self._mapping_types else (value,):
+                kind = type(column)
+                if kind is list or kind is tuple:
+                    rows = len(column)
+                elif kind in self._array_types and (shape := column.shape):
+                    rows = shape[0]
+                    if fits:
+                        width += math.prod(shape[1:])
+                elif column is None:
+                    continue
+                else:
+                    return False
+                if length is not None and rows != length:
+                    return False
+                length = rows
+        if length is None:
+            return False
+        return not fits or (fit := fits.get(fit_key(device, width))) is None or length <= fit.size
 
     def find(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Batch | None":
         """None if the call leaves all of them out."""
@@ -71,9 +111,12 @@ class Splitter:
             lengths[label] = len(value)
             return 0
         if adapter_for(value) and (shape := value.shape):
+            self._array_types.add(type(value))
             lengths[label] = shape[0]
             return math.prod(shape[1:])
         if is_record(value):
+            if isinstance(value, Mapping):
+                self._mapping_types.add(type(value))
             children = (parts(value) or {}).items()
             return sum(self._measure(child, f"{label}[{key!r}]", lengths) for key, child in children)
         if isinstance(value, Iterator):

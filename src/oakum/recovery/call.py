@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -19,7 +20,7 @@ from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
 from oakum.recovery.policy import Policy
 from oakum.recovery.scheduler import Seat
-from oakum.recovery.sizing import Fit
+from oakum.recovery.sizing import Fit, fit_key
 from oakum.recovery.slots import Slots
 from oakum.recovery.stats import Tally
 from oakum.recovery.ticket import Ticket
@@ -29,6 +30,10 @@ CPU = cpu()
 # Each running acall has a thread, so where the user has set no cap this one applies.
 _ACALL_THREADS = 64
 
+only_device: dict[object, Device] = {}
+"""For each value of ``devices`` that has turned out to name one device."""
+os.register_at_fork(after_in_child=only_device.clear)
+
 
 class Job:
     """What the calls of one guarded function share."""
@@ -37,8 +42,7 @@ class Job:
         self.function, self.name, self.policy = function, name, policy
         self.splitter = Splitter(function, name, policy.split) if policy.split else None
         self.usual_seats: dict[Device, Seat] = {}
-        """By current device. It is filled only if the options leave nothing to decide for each call."""
-        self.is_plain = not (policy.devices or policy.cost or policy.split or policy.result_device)
+        """By device, once a call has had that one alone to choose from, and no cost to weigh."""
         self.tally = Tally()
         self.fits: dict[Hashable, Fit] = {}
         self.threads = Slots(_ACALL_THREADS)
@@ -53,10 +57,8 @@ class Call(Ticket):
     batch: Batch | None = None
     largest_piece = 0
     """The most items whose ``cost`` fits, if the whole batch's does not."""
-    default_slots: Slots | None = None
     diversion: tuple[Device, str, dict[str, object]] | None = None
     """Which GPU it is leaving and why, if it goes to the CPU."""
-    cancelled = False
 
     @classmethod
     def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -93,14 +95,13 @@ class Call(Ticket):
     def plan(self) -> tuple[Seat, ...]:
         """The seats that would do. It raises if there is none."""
         job = self.job
-        if job.is_plain and not lost:
-            device = usable(None)
+        self.find_batch()
+        self.diversion = None
+        wanted = self._wanted_devices()
+        if len(wanted) == 1 and job.policy.cost is None and not lost:
+            [device] = wanted
             job.usual_seats[device] = device, job.policy.cpu_slots if device is CPU else job.policy.slots
             return (self._seat(device),)
-        self.diversion = None
-        if job.splitter is not None:
-            self.batch = job.splitter.find(self.args, self.kwargs)
-        wanted = self._wanted_devices()
         devices = [device for device in wanted if device not in lost]
         if not devices:
             failure = lost[wanted[0]]
@@ -111,6 +112,10 @@ class Call(Ticket):
         elif job.policy.cost is not None and devices != [CPU]:
             devices = self._large_enough(devices, job.policy.cost)
         return tuple(map(self._seat, devices))
+
+    def find_batch(self) -> None:
+        if self.job.splitter is not None:
+            self.batch = self.job.splitter.find(self.args, self.kwargs)
 
     def overflow(self, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
         """The seats that would do once ``wait`` is over. Raises ``Busy`` unless it may wait on."""
@@ -141,7 +146,10 @@ class Call(Ticket):
         devices = self.job.policy.devices
         if devices is None or chosen() is not None:
             return [usable(None)]
-        return (gpus() or [CPU]) if devices == "all" else [usable(device) for device in devices]
+        wanted = (gpus() or [CPU]) if devices == "all" else [usable(device) for device in devices]
+        if len(wanted) == 1:
+            only_device[devices] = wanted[0]
+        return wanted
 
     def _large_enough(self, devices: list[Device], cost: Callable[..., Any]) -> list[Device]:
         job = self.job
@@ -192,7 +200,7 @@ class Call(Ticket):
             leave(entry)
 
     def fit_key(self, device: Device) -> Hashable:
-        return device, self.batch.width.bit_length() if self.batch else 0
+        return fit_key(device, self.batch.width if self.batch else 0)
 
     def _run_on(self, device: Device) -> Any:
         """The result, or a ``Failure``."""

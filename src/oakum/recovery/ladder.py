@@ -85,7 +85,8 @@ class Ladder:
     def _advance(self) -> Any:
         """Runs the whole call, or its next piece, or joins the pieces."""
         call, device = self._call, self._device
-        scheduler.note_company(self._seated, device)
+        if not self._tidied:
+            scheduler.note_company(self._seated, device)
         if not self._unjudged:
             exact = self._tidied or self._known
             self._since = copies.mark()
@@ -119,7 +120,7 @@ class Ladder:
         if failure.fault is Fault.context_lost:
             return failure
         size = self._next_size()
-        probing, was_tidy = 0 < self._known < size, self._tidied
+        probing, was_tidy, crowded = 0 < self._known < size, self._tidied, self._seated.crowded
         try:
             released = self._tidy(thorough=not (probing or was_tidy))
         except Exception as error:
@@ -136,7 +137,7 @@ class Ladder:
         elif not was_tidy:
             self._tried["emptying caches"] = None
             self._announce("retry", failure, step="empty_cache", released=released)
-        elif self._seated.crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
+        elif crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
             self._tried["running alone"] = None
             self._announce("retry", failure, step="alone")
         elif size > 1:
@@ -150,11 +151,15 @@ class Ladder:
 
     def _tidy(self, thorough: bool) -> int:
         call, device = self._call, self._device
+        crowded = self._seated.crowded
+        # From here on counts for the next attempt: a call that ends before it begins leaves a cache.
+        scheduler.note_company(self._seated, device)
         released = leftovers.tidy(device, None if thorough else self._before)
+        crowded = crowded or self._seated.crowded
         self._tidied = True
         # Other calls' memory would look like a leak, so the verdict waits until this one has failed alone.
-        self._unjudged = self._seated.crowded and self._before is not None
-        if not self._seated.crowded:
+        self._unjudged = crowded and self._before is not None
+        if not crowded:
             names, kept = leftovers.drop_keepers(device, self._since, self._before)
             if names:
                 emit("rebuild", device, self._job.name, Fault.out_of_memory, objects=names, kept=kept)
@@ -172,6 +177,7 @@ class Ladder:
         self._alarm = threading.Timer(_MOST_SECONDS_ALONE, scheduler.share, (self._call,))
         self._alarm.daemon = True
         self._alarm.start()
+        scheduler.note_company(self._call, self._device)
         leftovers.tidy(self._device, None)  # The others have left caches of their own.
         return True
 

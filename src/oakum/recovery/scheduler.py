@@ -35,6 +35,8 @@ class Request:
     """Whether it needs the device to itself."""
     crowded = False
     """Set whenever it shares its device."""
+    guest_on: Device | None = None
+    """Where its caller is seated. There it needs only a slot, and is no further load or company."""
     number = 0
     """Its place in the queue, which it keeps if it comes back."""
     lane: object = None
@@ -78,7 +80,7 @@ def ask(request: Request, seats: tuple[Seat, ...]) -> Seat | None:
             _deciding -= 1
         _leave_lane(request)
         request.number = request.number or next(_numbers)
-        request.lane = (seats, request.alone, request.cost > 0)
+        request.lane = (seats, request.alone, request.cost > 0, request.guest_on)
         _lanes.setdefault(request.lane, OrderedDict())[request] = seats
         _dispatch()
         return running.get(request)
@@ -127,9 +129,11 @@ def seated() -> list[tuple[Request, Seat]]:
 def note_company(request: Request, device: Device) -> None:
     """Resets ``crowded`` to whether anybody else is on the device now."""
     with _lock:
-        request.crowded = any(
-            other is not request and seat[0] is device for other, seat in running.copy().items()
-        )
+        request.crowded = any(other is not request for other in _occupants(device))
+
+
+def _occupants(device: Device) -> list[Request]:
+    return [other for other, seat in seated() if seat[0] is device and other.guest_on is not device]
 
 
 def _leave_lane(request: Request) -> None:
@@ -146,14 +150,19 @@ def _dispatch() -> None:
 
 
 def _next_admitted() -> Request | None:
-    for key in [key for key, lane in _lanes.items() if not lane]:
-        del _lanes[key]
-    firsts = sorted((next(iter(lane.items())) for lane in _lanes.values()), key=lambda first: first[0].number)
+    """A finalizer that ends a ``with slots:`` block may dispatch at any point in here."""
+    firsts = []
+    for key, lane in _lanes.copy().items():
+        for first in lane.items():
+            firsts.append(first)
+            break
+        else:
+            _lanes.pop(key, None)
     reserved: set[object] = set()
-    for request, seats in firsts:
+    for request, seats in sorted(firsts, key=lambda first: first[0].number):
         if request in running:  # An interrupt came between admitting it and waking it.
             return request
-        if seat := _choose(request, seats, reserved):
+        if (seat := _choose(request, seats, reserved)) and request.lane is not None:
             _admit(request, seat)
             return request
     return None
@@ -169,12 +178,16 @@ def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[object]) ->
         shut = False
         for other, (other_device, other_slots) in running.copy().items():
             if other_device is device:
-                load += 1
+                load += other.guest_on is not device
                 taken += other_slots is slots
                 promised += other.cost
                 shut = shut or other.alone
-        full = slots is not None and (taken >= slots.count or seat in reserved)
-        if full or shut or device in reserved or (request.alone and load):
+        closed = slots is not None and taken >= slots.count
+        if request.guest_on is device:
+            cost = 0  # Whoever waits at the gate, or for bytes, may be waiting for its caller.
+        else:
+            closed = closed or shut or device in reserved or (slots is not None and seat in reserved)
+        if closed or (request.alone and load):
             awaited.add(device if request.alone else seat)
         elif cost and ((device, "bytes") in reserved or (promised and promised + cost > room.get(device, 0))):
             awaited.update((seat, (device, "bytes")))
@@ -188,8 +201,8 @@ def _choose(request: Request, seats: tuple[Seat, ...], reserved: set[object]) ->
 
 
 def _admit(request: Request, seat: Seat) -> None:
-    for other, (device, _) in running.copy().items():
-        if device is seat[0]:
+    if request.guest_on is not seat[0]:
+        for other in _occupants(seat[0]):
             other.crowded = request.crowded = True
     _last_chosen[seat[0]] = next(_numbers)
     running[request] = seat

@@ -1,4 +1,4 @@
-"""The usual call: no option to weigh, and nothing else running.
+"""The usual call: one seat to take, no batch to cut, and nothing else running.
 
 It does what ``Call.run`` would, written out, because its budget is the time of a few dozen function calls.
 """
@@ -6,10 +6,11 @@ It does what ``Call.run`` would, written out, because its budget is the time of 
 from threading import get_ident
 from typing import Any, Protocol
 
-from oakum.devices.choice import enter, leave
+from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
 from oakum.devices.device import current
-from oakum.recovery.call import CPU, Call, Job
+from oakum.devices.transfer import to
+from oakum.recovery.call import CPU, Call, Job, only_device
 from oakum.recovery.failures import diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
@@ -21,10 +22,14 @@ class _HasJob(Protocol):
 
 
 def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
-    job, device = guarded._job, current()
+    job = guarded._job
+    policy = job.policy
+    device = current() if policy.devices is None else chosen() or only_device.get(policy.devices)
     call = Call()
     call.job, call.args, call.kwargs = job, args, kwargs
-    if lost or device not in job.usual_seats:
+    if lost or device is None or device not in job.usual_seats:
+        return call.run()
+    if job.splitter is not None and not job.splitter.goes_whole(args, kwargs, job.fits, device):
         return call.run()
     call.thread = get_ident()
     tally = job.tally
@@ -39,6 +44,8 @@ def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
                 entry = enter(device)
                 try:
                     result = job.function(*args, **kwargs)
+                    if policy.result_device is not None:
+                        result = to(result, policy.result_device)
                 finally:
                     leave(entry)
             except Exception as error:
@@ -47,6 +54,7 @@ def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
             else:
                 tally.end(call, "cpu_calls" if device is CPU else "gpu_calls")
                 return result
+            call.find_batch()
             return call.finish(device, Ladder(call, device, whole=True).climb(failure, since, before))
         finally:
             release(call)

@@ -1,7 +1,10 @@
 """Remembers how many items fitted in one piece, and decides when to try more."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from time import monotonic
+
+from oakum.devices.device import Device
 
 # A probe that fails wastes an attempt, so each failure doubles the calls until the next.
 _FIRST_PATIENCE = 8
@@ -9,6 +12,11 @@ _MOST_PATIENCE = 32
 _MOST_SECONDS = 60.0
 # With this much more free memory than when the size was learned, there is no need to wait.
 _ROOMIER = 1.5
+
+
+def fit_key(device: Device, width: int) -> Hashable:
+    """Items of ``width`` array elements share a size with those within a factor of two."""
+    return device, width.bit_length()
 
 
 @dataclass(slots=True)

@@ -7,10 +7,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, SupportsIndex
 
-from oakum.core.errors import Busy
 from oakum.devices.device import usable
 from oakum.recovery import scheduler
-from oakum.recovery.ticket import Ticket, current_task
+from oakum.recovery.ticket import Ticket, current_task, task_blocks
 
 
 class _Hold(Ticket):
@@ -21,7 +20,7 @@ class _Hold(Ticket):
 
     def end(self, slots: "Slots", *_: object) -> None:
         self.stand()
-        self.over, self.watch = True, None
+        self.over, self.watch, self.task = True, None, None
         slots._holds.pop(self, None)
 
 
@@ -82,9 +81,9 @@ class Slots:
         try:
             self._holds[hold] = None
             hold.task = current_task()
-            if hold.sit((seat,), 0) is None:
-                self._refuse_to_block_the_holders(seat)
-                hold.sit((seat,), None)
+            if hold.task is not None:
+                task_blocks.set((*(block for block in task_blocks.get() if block.task is not None), hold))
+            hold.sit((seat,), None)
         except BaseException:
             hold.end(self)
             raise
@@ -105,15 +104,6 @@ class Slots:
         if not holds:
             raise RuntimeError(f"{self!r} was released more often than it was taken.")
         ([hold for hold in holds if (hold.thread, hold.task) == owner] or holds)[-1].end(self)
-
-    def _refuse_to_block_the_holders(self, seat: scheduler.Seat) -> None:
-        owners = [getattr(ticket, "thread", None) for ticket, held in scheduler.seated() if held == seat]
-        if owners.count(threading.get_ident()) >= self._count:
-            raise Busy(
-                f"Other tasks of this thread hold all of {self!r} on {seat[0]}, so waiting here would stop "
-                "them for good. In asynchronous code, guard a function and await its acall().",
-                device=seat[0],
-            )
 
 
 def whole_count(name: str, value: object) -> int:

@@ -103,6 +103,12 @@ oakum_status oakum_allocate_on(oakum_block* block, size_t size, oakum_stream* op
 
 void oakum_close_stream(oakum_stream* opened) { delete opened; }
 
+oakum_status oakum_note_capture(void* stream) {
+  return guarded([&] {
+    if (const int device = thread_device(); device != OAKUM_CPU) Gpu::at(device).note_capture(stream);
+  });
+}
+
 oakum_status oakum_allocate_pinned(oakum_block* block, size_t size) {
   return guarded([&] {
     oakum_block& result = cleared(block);

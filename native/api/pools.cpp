@@ -20,10 +20,10 @@ void protect_host_pool_from_fork() {
         existing_pool(OAKUM_CPU)->lock_everything();
       },
       [] {
-        existing_pool(OAKUM_CPU)->unlock_everything();
+        existing_pool(OAKUM_CPU)->unlock_everything(false);
         registry_mutex().unlock();
       },
-      [] { existing_pool(OAKUM_CPU)->unlock_everything(); });
+      [] { existing_pool(OAKUM_CPU)->unlock_everything(true); });
 }
 
 // Returns whether this call made it.
@@ -137,19 +137,11 @@ HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream
 
 bool check_resettable(int index) {
   Gpu* gpu = Gpu::if_active(index);
-  if (!gpu || index < 0) return false;
+  if (!gpu) return false;
   if (gpu->context.fault()) gpu->context.throw_if_lost();
-  const auto in_use = [&](const auto&... cause) {
-    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": ", cause...);
-  };
-  for (Pool* pool : {existing_pool(index), pinned_pools[index].load()}) {
-    if (const std::size_t used = pool ? pool->figures().used : 0) {
-      in_use(format_size(used), " of ", pool->device == index ? "" : "pinned ",
-             "buffers are live. Free them first.");
-    }
-  }
   if (const std::size_t count = HandleShelf::on_loan(index)) {
-    in_use(count, count == 1 ? " handle is" : " handles are", " still borrowed.");
+    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": ", count,
+         count == 1 ? " handle is" : " handles are", " still borrowed.");
   }
   return true;
 }
@@ -157,9 +149,16 @@ bool check_resettable(int index) {
 void reset(int index, bool force) {
   if (!check_resettable(index)) return;
   Gpu& gpu = Gpu::at(index);
+  Pool* const pinned = pinned_pools[index];
+  const std::size_t on_gpu = figures_of(index).used, on_host = pinned ? pinned->figures().used : 0;
+  if (on_gpu + on_host > 0) {
+    fail(OAKUM_IN_USE, index, "Cannot reset ", device_name(index), ": ",
+         format_size(on_gpu ? on_gpu : on_host), " of ", on_gpu ? "" : "pinned ",
+         "buffers are live. Free them first.");
+  }
   gpu.finish_work("reset the device");
   empty_cache(index);
-  if (Pool* pinned = pinned_pools[index]) pinned->empty_cache();
+  if (pinned) pinned->empty_cache();
   gpu.context.destroy(force);
 }
 

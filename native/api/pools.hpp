@@ -31,7 +31,7 @@ std::size_t empty_cache(int device);
 // If a new handle does not fit, empties the cache and tries again.
 HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream);
 
-// Throws what reset() would for live blocks, borrowed handles or a fault. Returns whether there is a context.
+// Throws what reset() would for borrowed handles or a fault. Returns whether there is a context.
 bool check_resettable(int gpu);
 void reset(int gpu, bool force);
 

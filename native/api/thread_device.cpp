@@ -66,8 +66,9 @@ void restore_thread(const Binding& earlier, bool keep_first) {
 int default_device() { return process_default.load(std::memory_order_relaxed); }
 void set_default_device(int device) { process_default = device; }
 
-int thread_device() {
-  if (chosen != kUnchosen) return chosen;
+int thread_device() { return chosen != kUnchosen ? chosen : settled_default_device(); }
+
+int settled_default_device() {
   if (int unset = default_device(); unset == kUnchosen)
     process_default.compare_exchange_strong(unset, first_default());
   return process_default;

@@ -25,8 +25,10 @@ std::optional<Binding> try_bind_thread(int device);
 // exists, for libraries that make it current only once in each thread.
 void restore_thread(const Binding& earlier, bool keep_first);
 
-// kUnchosen until it has been set, or thread_device() has worked it out.
+// kUnchosen until it has been set, or worked out.
 int default_device();
+// Works it out if need be.
+int settled_default_device();
 void set_default_device(int device);
 // This thread's choice, else the default.
 int thread_device();

@@ -49,6 +49,7 @@ StreamIdentity Captures::identify(cu::Stream stream) {
   auto capture = std::ranges::find(captures_, id, &Capture::id);
   if (capture == captures_.end()) {
     capture = captures_.insert(capture, join_capture(stream, id, graph));
+    ++count_;
     context_.alerts |= Context::kCapturing;
   }
   if (!has_this_thread(capture->threads)) capture->threads.push_back(std::this_thread::get_id());
@@ -98,9 +99,9 @@ void Captures::expect() {
   expected_.push_back(std::this_thread::get_id());
 }
 
-void Captures::stop_expecting() {
+void Captures::stop_expecting(std::thread::id thread) {
   const std::lock_guard lock(mutex_);
-  expected_.erase(std::ranges::find(expected_, std::this_thread::get_id()));
+  expected_.erase(std::ranges::find(expected_, thread));
 }
 
 Captures::Whose Captures::in_progress(std::unique_lock<std::mutex>& lock) {
@@ -121,12 +122,12 @@ Captures::Whose Captures::in_progress() {
   return in_progress(lock);
 }
 
-std::vector<GraphGone> Captures::graphs_near(cu::Stream stream) {
+std::vector<GraphGone> Captures::graphs_using(cu::Stream stream, bool is_older) {
   const std::lock_guard lock(mutex_);
   forget_ended();
   std::vector<GraphGone> graphs;
   for (const Capture& capture : captures_) {
-    if (has_this_thread(capture.threads) ||
+    if (is_older || has_this_thread(capture.threads) ||
         std::ranges::count(capture.streams, stream, &StreamIdentity::handle)) {
       graphs.push_back(capture.graph);
     }

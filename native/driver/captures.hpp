@@ -45,14 +45,17 @@ class Captures {
 
   // Between these calls this thread counts as capturing, so no fence can slip in as a capture begins.
   void expect();
-  void stop_expecting();
+  void stop_expecting(std::thread::id thread = std::this_thread::get_id());
 
   // Whose capture is in progress. While `lock` is held, no expected one can begin.
   Whose in_progress(std::unique_lock<std::mutex>& lock);
   Whose in_progress();
 
-  // The graphs being captured by this thread or from `stream`. They may use a block that is freed now.
-  std::vector<GraphGone> graphs_near(cu::Stream stream);
+  // The graphs in the making that may use a block of `stream` which is freed now. Any of them may, if the
+  // block is older than they are. If not, only those being captured by this thread or from that stream.
+  std::vector<GraphGone> graphs_using(cu::Stream stream, bool is_older);
+  // How many captures have been met. Needs no Scope.
+  std::uint64_t count() const { return count_; }
 
  private:
   struct Capture {
@@ -71,6 +74,7 @@ class Captures {
   std::mutex mutex_;
   std::vector<Capture> captures_;
   std::vector<std::thread::id> expected_;
+  std::atomic<std::uint64_t> count_{0};
   StreamKey next_key_ = StreamKey{1} << 63;  // Clear of the driver's stream ids, which count from 1.
 };
 

@@ -89,6 +89,11 @@ void Context::raise(cu::Result result, const char* call) {
     alerts |= kLost;
     throw_if_lost();
   }
+  if (result == cu::kStreamCaptureUnsupported) {
+    fail(OAKUM_IN_USE, index, call, " ran into a CUDA graph capture on ", device_name(index),
+         " that Oakum had not heard of, and has spoiled it. Call oakum.install() before importing GPU "
+         "libraries, so that Oakum hears of every capture.");
+  }
   const oakum_status status = result == cu::kOutOfMemory          ? OAKUM_OUT_OF_MEMORY
                               : result == cu::kContextIsDestroyed ? OAKUM_CONTEXT_LOST
                                                                   : OAKUM_DRIVER_ERROR;

@@ -54,6 +54,11 @@ void Gpu::expect_capture() {
   captures.expect();
 }
 
+void Gpu::note_capture(void* stream) {
+  const Context::Scope scope(context);
+  captures.identify(static_cast<cu::Stream>(stream));
+}
+
 void Gpu::finish_work(const char* purpose) {
   const Context::Scope scope(context);
   if (!timeline.wait(timeline.now())) {

@@ -20,6 +20,8 @@ struct Gpu {
 
   // Before this thread begins a capture. End it with captures.stop_expecting().
   void expect_capture();
+  // Once it has begun.
+  void note_capture(void* stream);
 
   Context context;
   Captures captures{context};

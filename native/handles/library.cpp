@@ -99,7 +99,11 @@ void* HandleLibrary::create(Gpu& gpu) {
 HandleShelf::Loan HandleLibrary::borrow(Gpu& gpu, void* stream) {
   const Context::Scope scope(gpu.context);
   const Functions& calls = functions();
-  gpu.captures.identify(static_cast<cu::Stream>(stream));  // Another GPU's stream would only fail much later.
+  // It also refuses another GPU's stream, which would only fail much later.
+  if (const GraphGone graph = gpu.captures.identify(static_cast<cu::Stream>(stream)).graph) {
+    const std::lock_guard lock(registry_mutex());
+    if (!is_in_a_graph() || graphs_.back() != graph) graphs_.push_back(graph);
+  }
   std::optional<HandleShelf::Loan> loan = shelf.lend(gpu.context.index);
   shelf.take_dead();
   if (!loan) loan = shelf.lend_new(gpu.context.index, create(gpu));
@@ -114,6 +118,12 @@ HandleShelf::Loan HandleLibrary::borrow(Gpu& gpu, void* stream) {
        device_name(gpu.context.index), " with status ", status, ".");
 }
 
+bool HandleLibrary::is_in_a_graph() {
+  const std::lock_guard lock(registry_mutex());
+  std::erase_if(graphs_, [](const GraphGone& gone) -> bool { return *gone; });
+  return !graphs_.empty();
+}
+
 bool HandleLibrary::any_idle(const Gpu& gpu) {
   return std::ranges::any_of(libraries(),
                              [&](auto* library) { return library->shelf.has_idle(gpu.context.index); });
@@ -122,20 +132,17 @@ bool HandleLibrary::any_idle(const Gpu& gpu) {
 bool HandleLibrary::destroy_idle(Gpu& gpu) {
   bool any = false;
   for (HandleLibrary* library : libraries()) {
-    if (!library->shelf.has_idle(gpu.context.index)) continue;
+    if (!library->shelf.has_idle(gpu.context.index) || library->is_in_a_graph()) continue;
     const Context::Scope scope(gpu.context);
     if (!gpu.timeline.can_wait()) break;
     const std::vector<void*> handles = library->shelf.take_idle(gpu.context.index);
     // Their last borrowers' work may still be using their workspaces.
-    const bool finished = gpu.timeline.wait(gpu.timeline.now());
-    for (void* handle : handles) {
-      if (finished) {
-        library->functions().destroy(handle);
-      } else {
-        library->shelf.give_back(library->shelf.lend_new(gpu.context.index, handle).serial);
-      }
-      any |= finished;
+    if (!gpu.timeline.wait(gpu.timeline.now())) {
+      library->shelf.put_back(gpu.context.index, handles);
+      break;
     }
+    for (void* handle : handles) library->functions().destroy(handle);
+    any |= !handles.empty();
   }
   return any;
 }

@@ -46,8 +46,11 @@ class HandleLibrary {
   void* open(bool may_load) const;
   const Functions& functions();
   void* create(Gpu& gpu);
+  // A graph that was captured with one of its handles may use that handle's workspace at every replay.
+  bool is_in_a_graph();
 
   std::atomic<const Functions*> functions_{nullptr};
+  std::vector<GraphGone> graphs_;
 };
 
 }  // namespace oakum

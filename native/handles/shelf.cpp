@@ -64,6 +64,10 @@ std::vector<void*> HandleShelf::take_idle(int device) {
   return handles;
 }
 
+void HandleShelf::put_back(int device, const std::vector<void*>& handles) {
+  for (void* handle : handles) give_back(lend_new(device, handle).serial);
+}
+
 std::vector<void*> HandleShelf::take_dead() {
   const std::lock_guard lock(registry_mutex());
   return std::exchange(dead_, {});

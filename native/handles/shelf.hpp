@@ -27,6 +27,7 @@ class HandleShelf {
 
   // For the caller to destroy.
   std::vector<void*> take_idle(int device);
+  void put_back(int device, const std::vector<void*>& handles);
   // Those whose context has gone. Destroying one would crash.
   std::vector<void*> take_dead();
   std::vector<int> devices_with_idle() const;

@@ -63,9 +63,14 @@ oakum_status oakum_allocate(oakum_block* block, size_t size, void* stream);
 /* oakum_allocate asks the driver who `stream` is at every call, since CUDA reuses the handles of destroyed
  * streams. Opening a stream asks once. Close it before it is destroyed; its blocks may be freed later. */
 oakum_status oakum_open_stream(oakum_stream** opened, void* stream);
-/* Allocates on the device that was this thread's when the stream was opened. */
+/* Allocates on the device that was this thread's when the stream was opened. It makes no driver call, and so
+ * cannot notice a graph capture: see oakum_note_capture. */
 oakum_status oakum_allocate_on(oakum_block* block, size_t size, oakum_stream* opened);
 void oakum_close_stream(oakum_stream* opened);
+/* Call right after cudaStreamBeginCapture. Blocks that the graph may use then stay its own while it lives,
+ * and the pool does nothing that would spoil the capture. Otherwise the pool first hears of a capture when
+ * its stream is passed to oakum_allocate or oakum_record_stream. The end needs no call. */
+oakum_status oakum_note_capture(void* stream);
 /* Allocates page-locked host memory for copies to and from this thread's GPU. */
 oakum_status oakum_allocate_pinned(oakum_block* block, size_t size);
 /* Declares that the block is also used on `stream`, so that its reuse waits for that work too. */

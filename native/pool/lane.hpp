@@ -89,8 +89,9 @@ class alignas(128) Lane {
 
   cu::Stream handle = nullptr;
   GraphGone graph;
-  std::size_t backed = 0;       // Bytes of memory, live or not.
-  Stamp retired_at = 0;         // When its last stream left it.
+  std::uint64_t captures_seen = 0, serial_at_capture = 0;  // Tells the blocks that are older than a capture.
+  std::size_t backed = 0;                                  // Bytes of memory, live or not.
+  Stamp retired_at = 0;                                    // When its last stream left it.
   std::uint64_t last_seen = 0;  // The serial when lanes were last searched for an idle one.
 
  private:

@@ -7,13 +7,16 @@ namespace {
 
 // Other threads can take what a wait has set free. They have made progress, but we cannot try for ever.
 constexpr int kMostRounds = 64;
+// Bounds what one surviving block can pin, however large the card.
+constexpr std::size_t kLongestExtent = 20 * kMiB;
 
 // The driver's time goes by the number of extents, and an extent with one live byte can go nowhere. The two
-// costs balance at a size that grows with the square root of what the pool could hold: 6 MiB in 1.2 GiB, and
-// 50 MiB in 80 GiB. Near the ceiling bytes matter more than time, and a small pool has little to map anyway.
+// costs balance at a size that grows with the square root of what the pool could hold: 6 MiB in 1.2 GiB. Near
+// the ceiling bytes matter more than time, and a small pool has little to map anyway.
 std::size_t largest_extent(std::size_t budget, std::size_t demand, bool tight, std::size_t page) {
   const double balanced = std::sqrt(static_cast<double>(budget) * (tight ? 4 : 32) * kKiB);
-  return std::max(round_down(std::min(static_cast<std::size_t>(balanced), demand / 16), page), page);
+  return std::max(
+      round_down(std::min({static_cast<std::size_t>(balanced), demand / 16, kLongestExtent}), page), page);
 }
 
 void claim_site(Claims& claims, const Heap::Site& site) {
@@ -136,12 +139,16 @@ PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t most_hel
 bool PagedStore::add_addresses(Lane& lane, std::size_t size) {
   Backend& backend = supply_.backend;
   Heap& heap = lane.heap_for(size);
-  // Addresses are free, and a long range lets any block grow into its neighbours.
-  const std::size_t plenty = std::min(2 * backend.total, &heap == &lane.heaps[kSmallHeap] ? kGiB : 64 * kGiB);
+  // A long range lets any block grow into its neighbours. But there may be thousands of graphs, and the
+  // process has only so many addresses.
+  std::unique_lock lock(lane.lock);
+  const std::size_t usual = &heap == &lane.heaps[kLargeHeap] ? 64 * kGiB : kGiB;
+  const std::size_t plenty = std::min(2 * backend.total, lane.graph ? 256 * kMiB + 2 * lane.backed : usual);
+  lock.unlock();
   for (const std::size_t wanted : {std::max(plenty, 2 * size), size}) {
     const std::size_t bytes = round_up(wanted, backend.page);
     if (const auto address = backend.reserve(bytes)) {
-      const std::lock_guard lock(lane.lock);
+      lock.lock();
       heap.add_addresses({*address, bytes});
       return true;
     }

@@ -62,6 +62,8 @@ Outcome PlainStore::allocate(const Request& request, SlowPath& path) {
     }
     path.take_turn();
     const std::size_t held = supply_.held;
+    // Another thread's capture may soon end, and until then nothing can be freed.
+    if (emptied && held > used && !supply_.timeline.can_wait() && !path.wait(supply_.timeline.now())) break;
     release_idle(path);
     if (emptied && supply_.held == held) break;
     emptied = true;

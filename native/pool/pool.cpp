@@ -116,6 +116,11 @@ oakum_block Pool::allocate(std::size_t size, void* stream) {
 
   for (bool made_room = false;;) {
     Lane& lane = lanes_.lane_for(identity);
+    if (gpu && alerted()) {
+      const std::lock_guard lock(lane.lock);
+      const std::uint64_t captures = gpu->captures.count();
+      if (std::exchange(lane.captures_seen, captures) != captures) lane.serial_at_capture = lane.serial;
+    }
     if (!identity.graph) recent_slot(identity.key) = {this, {&lane, identity.key}};
     const Outcome outcome = allocate_in(lane, identity.key, size);
     if (outcome.verdict == Outcome::kServed) {
@@ -123,7 +128,9 @@ oakum_block Pool::allocate(std::size_t size, void* stream) {
       return outcome.block;
     }
     if (outcome.verdict == Outcome::kLaneChanged) continue;
-    if (std::exchange(made_room, true) || !make_room || !make_room(device)) fail_for_memory(size);
+    const bool card_is_short = backend_->free_bytes() < size + backend_->page;  // Else the limit is.
+    if (std::exchange(made_room, true) || !card_is_short || !make_room || !make_room(device))
+      fail_for_memory(size);
   }
 }
 
@@ -218,9 +225,11 @@ void Pool::free(const oakum_block& freed) {
   if (!is_live(freed)) refuse_freed_block();
   if (pool.alerts_ & Context::kCapturing) {
     const cu::Stream stream = lane.handle;
+    const bool is_older =
+        lane.captures_seen != pool.gpu->captures.count() || freed.serial <= lane.serial_at_capture;
     const GraphGone own_graph = lane.graph;  // Which already holds the whole lane.
     lock.unlock();
-    with_driver([&] { graphs = pool.gpu->captures.graphs_near(stream); });
+    with_driver([&] { graphs = pool.gpu->captures.graphs_using(stream, is_older); });
     only_in_its_graph = std::erase(graphs, own_graph) > 0;
     for (const GraphGone& graph : graphs) pool.graph_holds_.add(block, graph);
     lock.lock();
@@ -335,11 +344,17 @@ void Pool::check() {
 }
 
 void Pool::lock_everything() {
-  supply_.mutex.lock();
+  std::unique_lock lock(supply_.mutex);
+  supply_.turn_free.wait(lock, [&] { return !supply_.turn_taken; });
+  lock.release();
   lanes_.lock_everything();
 }
 
-void Pool::unlock_everything() {
+void Pool::unlock_everything(bool in_child) {
+  // Its waiters do not exist in the child. In the parent, we may have taken the signal that one of them
+  // needed.
+  if (in_child) new (&supply_.turn_free) std::condition_variable;
+  supply_.turn_free.notify_one();
   lanes_.unlock_everything();
   supply_.mutex.unlock();
 }

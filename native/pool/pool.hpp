@@ -97,7 +97,7 @@ class Pool {
 
   // Around fork, for a pool that the child may use.
   void lock_everything();
-  void unlock_everything();
+  void unlock_everything(bool in_child);
 
   const int device;
   Gpu* const gpu;

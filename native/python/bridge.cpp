@@ -53,17 +53,22 @@ nb::object attribute(nb::handle owner, const char* name) {
   return nb::steal(found);
 }
 
+// Null if it is no stream.
 nb::object stream_number(nb::handle stream) {
   if (is_integer(stream)) return nb::borrow(stream);
   if (nb::object protocol = attribute(stream, "__cuda_stream__")) {
     return (PyCallable_Check(protocol.ptr()) ? call(protocol) : protocol)[1];
   }
+  // Older libraries have no protocol. Buffers and events have these names too, and would crash the driver.
+  if (tidied(nb::type_name(stream.type()).c_str()).find("stream") == std::string::npos) return {};
   for (const char* name : {"cuda_stream", "ptr", "handle", "value"}) {
-    if (nb::object inner = attribute(stream, name))
-      return inner.is_none() ? nb::int_(0) : stream_number(inner);
+    nb::object inner = attribute(stream, name);
+    if (!inner) continue;
+    if (nb::object pointer = attribute(inner, "value")) inner = pointer;
+    if (inner.is_none()) return nb::int_(0);
+    return is_integer(inner) || attribute(inner, "getPtr") ? nb::int_(inner) : nb::object();
   }
-  if (attribute(stream, "getPtr")) return nb::int_(stream);  // The handle classes of NVIDIA's bindings.
-  throw nb::type_error(join("stream must be a CUDA stream or its handle, not ", shown(stream), ".").c_str());
+  return attribute(stream, "getPtr") ? nb::int_(stream) : nb::object();  // NVIDIA's own bindings.
 }
 
 }  // namespace
@@ -129,7 +134,11 @@ int device_index(PyObject* spec) {
 
 void* stream_handle(nb::handle stream) {
   if (!stream || stream.is_none()) return nullptr;
-  const nb::object number = run_python([raw = stream_number(stream)] { return PyNumber_Index(raw.ptr()); });
+  const nb::object raw = stream_number(stream);
+  if (!raw)
+    throw nb::type_error(
+        join("stream must be a CUDA stream or its handle, not ", shown(stream), ".").c_str());
+  const nb::object number = run_python([&] { return PyNumber_Index(raw.ptr()); });
   const long long handle = PyLong_AsLongLong(number.ptr());
   PyErr_Clear();
   // The driver would crash on these, and a stream's index or id is an easy thing to pass by mistake.

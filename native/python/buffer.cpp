@@ -30,7 +30,7 @@ Pool& pool_at(int device) {
 // Pinning needs a context. With no GPU there is nothing to pin for, and ordinary memory does the same job.
 Pool& pinned_pool_for(int device) {
   if (device == OAKUM_CPU) device = device_index(nullptr);
-  if (device == OAKUM_CPU) device = default_device();
+  if (device == OAKUM_CPU) device = without_gil(settled_default_device);
   return device < 0 ? pool_at(OAKUM_CPU) : *without_gil([&] { return &pinned_pool_of(device); });
 }
 

@@ -92,7 +92,9 @@ void share(Buffer& buffer, Order order) {
   without_gil([&, block = buffer.block] {
     const Context::Scope scope(buffer.pool.gpu->context);
     Pool::share(block);
-    if (buffer.on_gpu()) order(buffer.pool.gpu->timeline);
+    // Inside this thread's own capture, order is the user's business.
+    Gpu& gpu = *buffer.pool.gpu;
+    if (buffer.on_gpu() && gpu.captures.in_progress() != Captures::Whose::kThisThreads) order(gpu);
   });
   buffer.require_live();
 }
@@ -105,10 +107,10 @@ nb::object dlpack(nb::pointer_and_handle<Buffer> self, nb::handle stream, std::o
   }
   const bool unordered = !buffer.on_gpu() || stream.equal(nb::int_(-1));
   void* consumer = unordered ? nullptr : stream_handle(stream);
-  share(buffer, [&](Timeline& timeline) {
+  share(buffer, [&](Gpu& gpu) {
     if (unordered || (is_legacy(consumer) && is_legacy(buffer.stream))) return;
-    timeline.put_behind_everything(
-        static_cast<cu::Stream>(consumer));  // Inside a capture, order is the user's.
+    if (!gpu.timeline.put_behind_everything(static_cast<cu::Stream>(consumer)))
+      gpu.finish_work("lend a buffer");
   });
   return max_version && max_version->first >= 1 ? make_capsule<Versioned>(self.h, buffer)
                                                 : make_capsule<Unversioned>(self.h, buffer);
@@ -118,8 +120,8 @@ nb::dict cuda_array_interface(Buffer& buffer) {
   if (!buffer.on_gpu()) throw nb::attribute_error("A buffer on the CPU has no __cuda_array_interface__.");
   // Any other stream may be destroyed before the view is, so we wait for it rather than name it.
   const bool names_stream = is_legacy(buffer.stream);
-  share(buffer, [&](Timeline& timeline) {
-    if (!names_stream && timeline.can_wait()) (void)timeline.wait(timeline.now());
+  share(buffer, [&](Gpu& gpu) {
+    if (!names_stream) gpu.finish_work("lend a buffer");
   });
   if (!std::exchange(buffer.has_silent_view, true)) buffer.add_view();
   nb::dict description;
@@ -144,7 +146,7 @@ int get_host_view(PyObject* self, Py_buffer* view, int flags) {
       throw nb::buffer_error(
           join("The host cannot view memory on ", device_name(buffer.pool.device), ". Use read().").c_str());
     }
-    share(buffer, [](Timeline&) {});
+    share(buffer, [](Gpu&) {});
   } catch (const std::exception&) {
     set_python_error_from_exception();
     return -1;

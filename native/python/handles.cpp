@@ -14,6 +14,8 @@ namespace {
 class UserPool;
 std::set<UserPool*>& user_pools = *new std::set<UserPool*>;  // Guarded by the GIL.
 
+std::vector<nb::object>& orphans = *new std::vector<nb::object>;
+
 struct Loan {
   Loan(HandleShelf& shelf_, std::uint64_t serial_, nb::object value_, nb::object owner_)
       : shelf(shelf_), serial(serial_), value(value_), owner(owner_) {}
@@ -67,7 +69,11 @@ class UserPool {
     if (gpu && !without_gil(may_destroy)) return;
     on_device(device, [&] {
       const std::vector<void*> handles = shelf_.take_idle(device);
-      if (gpu) without_gil([&] { gpu->finish_work("destroy handles"); });
+      try {
+        if (gpu) without_gil([&] { gpu->finish_work("destroy handles"); });
+      } catch (const Error&) {
+        return shelf_.put_back(device, handles);
+      }
       for (void* handle : handles) {
         try {
           call(destroy, nb::steal(static_cast<PyObject*>(handle)));
@@ -78,9 +84,13 @@ class UserPool {
     });
   }
 
+  // During a capture it cannot, and then lives on until the next time that caches are emptied.
   void close() {
     for (const int device : shelf_.devices_with_idle()) destroy_idle(device);
+    if (!is_empty()) orphans.push_back(nb::find(this));
   }
+
+  bool is_empty() const { return shelf_.devices_with_idle().empty(); }
 
   nb::object create, destroy;
 
@@ -112,6 +122,8 @@ void destroy_idle_user_handles(int device) {
     if (nb::object found = nb::find(pool)) pools.push_back(found);
   }
   for (const nb::object& pool : pools) nb::inst_ptr<UserPool>(pool)->destroy_idle(device);
+  // `pools` still holds them, so no finalizer runs in the middle of this.
+  std::erase_if(orphans, [](nb::handle pool) { return nb::inst_ptr<UserPool>(pool)->is_empty(); });
 }
 
 void bind_handles(nb::module_& module) {

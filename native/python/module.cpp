@@ -67,10 +67,7 @@ void begin_capture(int index, std::uintptr_t stream, nb::callable begin) {
   without_gil([&] { gpu.expect_capture(); });
   const OnExit done([&] { gpu.captures.stop_expecting(); });
   call(begin);
-  without_gil([&] {
-    const Context::Scope scope(gpu.context);
-    gpu.captures.identify(reinterpret_cast<cu::Stream>(stream));
-  });
+  without_gil([&] { gpu.note_capture(reinterpret_cast<void*>(stream)); });
 }
 
 nb::bytes bind(int index) {

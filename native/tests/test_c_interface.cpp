@@ -65,6 +65,22 @@ void an_opened_stream_needs_no_driver_call() {
   oakum_close_stream(opened);
 }
 
+void a_noted_capture_keeps_an_opened_streams_blocks() {
+  oakum_stream* opened = nullptr;
+  oakum_block inside, after;
+  void* graph = nullptr;
+  const TestStream stream = create_stream();
+  CHECK_OK(oakum_open_stream(&opened, stream));
+  CHECK(oakum_allocate_on(&after, kMebibyte, opened) == OAKUM_OK && oakum_free(&after) == OAKUM_OK);
+  CHECK(simulator("cuStreamBeginCapture_v2", stream, 0) == 0);
+  CHECK_OK(oakum_note_capture(stream));
+  CHECK(oakum_allocate_on(&inside, kMebibyte, opened) == OAKUM_OK && oakum_free(&inside) == OAKUM_OK);
+  CHECK(simulator("cuStreamEndCapture", stream, &graph) == 0);
+  CHECK(oakum_allocate_on(&after, kMebibyte, opened) == OAKUM_OK && oakum_free(&after) == OAKUM_OK);
+  CHECK(after.ptr != inside.ptr);
+  oakum_close_stream(opened);
+}
+
 void a_handle_is_returned_once() {
   oakum_handle first, second;
   CHECK_OK(oakum_borrow_handle(&first, "cuBLAS", nullptr));
@@ -96,4 +112,5 @@ int main() {
   an_opened_stream_needs_no_driver_call();
   a_handle_is_returned_once();
   emptying_gives_everything_back();
+  a_noted_capture_keeps_an_opened_streams_blocks();
 }

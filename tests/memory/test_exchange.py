@@ -1,5 +1,6 @@
 """A Buffer goes to other libraries without a copy, and lives as long as their view does."""
 
+import concurrent.futures
 import gc
 
 import pytest
@@ -106,6 +107,22 @@ def test_a_views_stream_follows_the_queued_work_and_is_waited_for():
         assert oakum.allocate(SIZE, stream=producer).ptr != address
     driver.synchronize()
     assert set(driver.read(copy, SIZE)) == {4}
+
+
+@isolated
+def test_lending_waits_for_another_threads_capture_rather_than_skip_the_order():
+    driver.use()
+    producer, consumer, capturing = (driver.create_stream() for _ in range(3))
+    buffer = oakum.allocate(SIZE, stream=producer)
+    threads = concurrent.futures.ThreadPoolExecutor(2)
+    with driver.Graph(capturing, driver.THREAD_LOCAL):
+        oakum.allocate(1, stream=capturing)
+        loans = [
+            threads.submit(buffer.__dlpack__, stream=consumer),
+            threads.submit(getattr, buffer, "__cuda_array_interface__"),
+        ]
+        assert not concurrent.futures.wait(loans, timeout=0.05).done
+    assert all(loan.result() for loan in loans)
 
 
 @isolated(on="none")

@@ -24,12 +24,13 @@ def test_a_process_exits_with_status_0_and_says_nothing(ending, machine, runs):
     assert done.stdout.split() == ["0"] * runs
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("kind", ["paged", "none"])
 @isolated(on="none")
-def test_the_host_pool_works_in_a_child_forked_while_threads_use_it():
+def test_the_host_pool_works_in_a_child_forked_while_threads_use_it(kind):
     import warnings
 
     warnings.simplefilter("ignore", DeprecationWarning)
+    oakum.configure(pool=kind)
     stop = threading.Event()
 
     def churn():

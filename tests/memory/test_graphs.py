@@ -90,10 +90,11 @@ def test_nothing_that_the_pool_does_spoils_a_capture():
     assert set(result.read()) == {3}
 
 
+@pytest.mark.parametrize("kind", ["paged", "naive"])
 @isolated
-def test_a_thread_that_needs_a_fence_waits_for_another_threads_capture():
+def test_a_thread_that_needs_a_fence_waits_for_another_threads_capture(kind):
     driver.use()
-    oakum.configure(limit="12MiB")
+    oakum.configure(pool=kind, limit="12MiB")
     stream, other = driver.create_stream(), driver.create_stream()
     started = threading.Event()
 
@@ -108,6 +109,56 @@ def test_a_thread_that_needs_a_fence_waits_for_another_threads_capture():
         started.wait()
         assert concurrent.futures.wait([waiting], timeout=0.05).not_done
     assert waiting.result().size == 8 * MiB
+
+
+@isolated(on=BOTH)
+def test_an_older_block_stays_the_graphs_whoever_frees_it():
+    driver.use()
+    stream = driver.create_stream()
+    older = oakum.allocate(4 * MiB)
+    address = older.ptr
+
+    def free_and_churn():
+        older.free()
+        return {oakum.allocate(4 * MiB).ptr for _ in range(100)}
+
+    with driver.Graph(stream):
+        _native.begin_capture(0, stream, lambda: None)
+        driver.fill(address, 1, 4 * MiB, stream)
+        (reused,) = concurrent.futures.ThreadPoolExecutor(1).submit(free_and_churn).result()
+    assert address not in (reused, *(buffer.ptr for buffer in [oakum.allocate(4 * MiB) for _ in range(3)]))
+
+
+@isolated
+def test_handles_that_a_capture_needs_or_outlasts_are_destroyed_later():
+    from oakum.testing import simulator
+
+    driver.use()
+    stream, destroyed = driver.create_stream(), []
+    plans = oakum.HandlePool(object, destroyed.append)
+    with oakum.handle("cublas"), plans.borrow() as plan:
+        pass
+    with driver.Graph(stream) as graph, oakum.handle("cublas", stream):
+        del plans
+        assert destroyed == []
+    oakum.empty_cache()
+    assert (destroyed, simulator.live("cublas")) == ([plan], 1)
+    graph.destroy()
+    driver.wait_until(lambda: oakum.empty_cache() == 64 * MiB)
+
+
+@isolated(memory="80GiB")
+def test_many_live_graphs_take_few_addresses():
+    def virtual_size():
+        with open("/proc/self/statm") as figures:
+            return int(figures.read().split()[0]) * 4096
+
+    driver.use()
+    stream, before = driver.create_stream(), virtual_size()
+    for _ in range(100):
+        with driver.Graph(stream):
+            oakum.allocate(2 * MiB, stream=stream)
+    assert virtual_size() - before < 100 * 512 * MiB
 
 
 @isolated

@@ -81,6 +81,25 @@ def test_handles_and_the_pool_make_room_for_each_other():
 
 
 @isolated
+def test_a_request_above_the_limit_costs_no_handle():
+    oakum.configure(limit="8MiB")
+    with oakum.handle("cublas"):
+        pass
+    with pytest.raises(oakum.TooLarge):
+        oakum.allocate(16 * MiB)
+    assert simulator.live("cublas") == 1
+
+
+@isolated
+def test_a_reset_drops_idle_handles_that_own_buffers():
+    workspaces = oakum.HandlePool(lambda: oakum.allocate(MiB), oakum.Buffer.free)
+    with workspaces.borrow():
+        pass
+    oakum.gpu().reset()
+    assert simulator.live("contexts") == 0
+
+
+@isolated
 def test_a_wrong_library_or_device_is_refused():
     with pytest.raises(ValueError, match='Unknown library "cufft"'), oakum.handle("cufft"):
         pass

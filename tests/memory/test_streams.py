@@ -3,6 +3,7 @@
 import concurrent.futures
 import gc
 import types
+import unittest.mock
 
 import pytest
 
@@ -140,7 +141,7 @@ def test_streams_come_in_any_librarys_form_and_wrong_ones_are_refused():
     stream = driver.create_stream()
     from cuda.bindings.driver import CUstream
 
-    forms = [types.SimpleNamespace(**{name: stream}) for name in ("ptr", "cuda_stream", "handle")]
+    forms = [type("Stream", (), {name: stream})() for name in ("ptr", "cuda_stream", "handle")]
     forms += [types.SimpleNamespace(__cuda_stream__=lambda: (0, stream)), CUstream(stream), stream]
     with simulator.hold(stream):
         assert len({oakum.allocate(MiB, stream=form).ptr for form in forms}) == 1
@@ -154,8 +155,9 @@ def test_streams_come_in_any_librarys_form_and_wrong_ones_are_refused():
             oakum.allocate(1, stream=wrong)
         with pytest.raises(ValueError, match=message):
             oakum.allocate(1).record_stream(wrong)
-    with pytest.raises(TypeError, match="stream must be"):
-        oakum.allocate(1, stream="default")
+    for wrong in ("default", oakum.allocate(1), unittest.mock.Mock(), type("Stream", (), {"ptr": "0"})()):
+        with pytest.raises(TypeError, match="stream must be"):
+            oakum.allocate(1, stream=wrong)
     with pytest.raises(ValueError, match="CPU has no streams"):
         oakum.allocate(1, "cpu", stream=stream)
 
@@ -184,6 +186,12 @@ def test_pinned_memory_is_pooled_and_not_reused_under_a_copy():
     assert {other.ptr, oakum.allocate(MiB, pinned=True).ptr} == addresses
     del other
     assert oakum.cpu().empty_cache() == 2 * MiB
+
+
+@isolated
+def test_pinned_memory_is_pinned_while_the_cpu_is_chosen():
+    with oakum.cpu():
+        assert oakum.allocate(16, pinned=True).pinned
 
 
 @isolated(on="none")

@@ -182,6 +182,29 @@ def test_a_request_that_races_an_idle_workers_death_is_innocent(tmp_path):
         assert service.health().failed == 0
 
 
+@isolated(on="none")
+@tidy
+def test_a_worker_that_hangs_between_requests_is_replaced_and_costs_none():
+    events = quietly()
+    with oakum.Service(call, standby=1, timeout=1) as service:
+        (worker,), (standby,) = pids(service.wait_ready(LONG), "active"), pids(service, "standby")
+        os.kill(worker, signal.SIGSTOP)
+        wait_until(lambda: "T (stopped)" in open_text(f"/proc/{worker}/status"))
+        assert service(os.getpid) == standby
+    assert kinds(events) == [("restart", "unresponsive")]
+
+
+@isolated(on="none")
+@tidy
+def test_a_supervisor_that_cannot_start_gives_unavailable():
+    quietly()
+    sys.executable = "/bin/false"
+    with oakum.Service(call) as service:
+        with raises(oakum.Unavailable, "exited with status 1", "3 times"):
+            service(abs, 1)
+        wait_until(lambda: service.health().state == "failed")
+
+
 def open_text(path):
     with open(path) as file:
         return file.read()

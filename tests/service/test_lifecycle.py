@@ -236,18 +236,19 @@ def test_a_module_that_is_unfit_to_fork_with_is_left_to_each_worker(tmp_path):
     note = "import os\nIMPORTED_BY = os.getpid()\n"
     bodies = {
         "harmless": "",
+        "crashes": "if open('/proc/self/comm').read().startswith('oakum-template'): os._exit(9)",
         "starts_cuda": "import oakum\nheld = oakum.allocate(512, 'cuda')",
         "starts_threads": "import threading, time\nthreading.Thread(target=time.sleep, args=[600]).start()",
     }
     for name, body in bodies.items():
         (tmp_path / f"{name}.py").write_text(note + body)
     sys.path.append(str(tmp_path))
-    with oakum.Service(call, preload=" harmless, starts_cuda,starts_threads") as service:
+    with oakum.Service(call, preload=" harmless,crashes, starts_cuda,starts_threads") as service:
         own = service(
             lambda names: [os.getpid() == sys.modules[name].IMPORTED_BY for name in names], [*bodies]
         )
-        assert own == [False, True, True]
-    assert [event.details["module"] for event in events] == ["starts_cuda", "starts_threads"]
+        assert own == [False, True, True, True]
+    assert [event.details["module"] for event in events] == ["crashes", "starts_cuda", "starts_threads"]
 
     with (
         oakum.Service(call, preload=["no_such_module"]) as service,

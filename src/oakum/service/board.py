@@ -15,6 +15,7 @@ DEADLINE = 3  # 0 for none.
 FINISHED = 4  # When the last request ended.
 STREAMING = 5
 TIMEOUT = 6
+PONG = 7  # The number of the last ping.
 
 # Written by the supervisor.
 DISMISSED = 8

@@ -119,7 +119,7 @@ class View:
 
     def _submit(self, arguments: object, *, patient: bool = False) -> ServiceFuture:
         connection, request = self._prepare(FutureRequest)
-        request.future._withdraw = connection.exchange.withdraw
+        request.future._withdraw = connection.withdraw
         connection.exchange.send(request, arguments, patient=patient)
         return request.future
 

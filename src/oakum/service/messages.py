@@ -183,6 +183,10 @@ class Attach(NamedTuple):
     caller: int
 
 
+class Ping(NamedTuple):
+    number: int
+
+
 class Leave(NamedTuple):
     park: bool
 

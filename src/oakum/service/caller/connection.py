@@ -72,6 +72,13 @@ class Connection:
             self.shortest_timeout = min(self.shortest_timeout, seconds)
             self._post(ExpectTimeout(seconds))
 
+    def withdraw(self, request: Request) -> None:
+        # The collector may close a generator, and so cancel, while this thread is changing the queue.
+        if self._lock._is_owned():  # type: ignore[attr-defined]
+            self.withdraw_soon(request)
+        else:
+            self.exchange.withdraw(request)
+
     def refresh(self, *, restart: bool, timeout: float | None) -> bool:
         """Waits until every worker and standby is ready. False if ``timeout`` passes first."""
         self.exchange.refuse_to_block()

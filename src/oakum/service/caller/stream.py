@@ -69,8 +69,10 @@ class _Reader:
 
     def _stop(self, *, interrupt: bool) -> None:
         request = self._request
-        if not request.is_over:
-            self._connection.exchange.withdraw(request, interrupt=interrupt)
+        if interrupt:
+            self._connection.exchange.withdraw(request, interrupt=True)
+        elif not request.is_over:
+            self._connection.withdraw(request)
         request.items.clear()
         request.error = None
         request.succeed(None, None)

@@ -179,7 +179,7 @@ class Supervisor:
         for message, descriptors in caller.wire.receive():
             if isinstance(message, Hello):
                 caller.arena = descriptors[0]
-            elif isinstance(message, Close):
+            elif isinstance(message, Close) and caller.is_owner:
                 self._close(message.at_once)
             elif isinstance(message, ExpectTimeout):
                 self._expect_timeout(message.seconds)
@@ -204,6 +204,7 @@ class Supervisor:
 
     def _expect_timeout(self, seconds: float) -> None:
         self._nap = min(self._nap, max(seconds, _SHORTEST_NAP))
+        self._watch.expect_timeout(seconds)
 
     def _reap(self) -> None:
         for pid, code in _dead_children():

@@ -8,11 +8,12 @@ import socket
 import time
 
 from oakum.service import board, processes
-from oakum.service.messages import Leave, Output, PackedError, Problem
+from oakum.service.messages import Leave, Output, PackedError, Ping, Problem
 from oakum.service.wire import Wire, close_all, pair
 
 LOADING, ACTIVE, STANDBY, LEAVING = "loading", "active", "standby", "leaving"
 
+_PING_SECONDS = 1.0
 _KEPT_STDERR = 16 << 10
 _QUOTED_LINES = 30
 _QUOTED_WIDTH = 400
@@ -37,6 +38,8 @@ class Member:
         """Whether its end has been announced, or counted as a failed load."""
         self.load_error: PackedError | None = None
         self.stderr = ""
+        self._pings = 0
+        self._heard_at = self._pinged_at = self.since
 
         near, far = pair()
         self.wire = Wire(near)
@@ -64,6 +67,16 @@ class Member:
     @property
     def deadline(self) -> float | None:
         return self.board[board.DEADLINE] / 1e9 or None
+
+    def silence(self, now: float) -> float:
+        """For how long it has neither run a request nor answered a ping."""
+        has_answered = self.board[board.PONG] == self._pings
+        if has_answered and not self.running and now >= self._pinged_at + _PING_SECONDS:
+            self._pings, self._pinged_at = self._pings + 1, now
+            self.wire.post(Ping(self._pings))
+        if has_answered or self.running:
+            self._heard_at = now
+        return now - max(self._heard_at, self.board[board.FINISHED] / 1e9)
 
     def dismiss(self, *, park: bool = False) -> None:
         """It finishes the request that ``running`` shows after this, starts no other, and exits."""

@@ -15,6 +15,9 @@ from oakum.service.weights.store import Store, explain_death
 # For a worker that has nothing left to do but exit.
 _EXIT_SECONDS = 5.0
 
+# Tidying up after a request can take a worker a while.
+_LEAST_PATIENCE = 3.0
+
 _NOT_AGAIN = "The request was not run again, and another worker takes the next."
 
 
@@ -22,6 +25,10 @@ class Watch:
     def __init__(self, plan: Plan, callers: Callers, nursery: Nursery, store: Store) -> None:
         self._plan, self._callers, self._nursery, self._store = plan, callers, nursery, store
         self.methods: dict[str, Rules] = {}
+        self._patience = math.inf
+
+    def expect_timeout(self, seconds: float) -> None:
+        self._patience = min(self._patience, max(seconds, _LEAST_PATIENCE))
 
     def listen(self, crew: Crew, member: Member) -> None:
         for message, _ in member.wire.receive():
@@ -61,6 +68,8 @@ class Watch:
             return math.inf if member.pid else now + 0.01
         if member.role == LOADING:
             return self._check_load(crew, member, now)
+        if member.role != LEAVING and self._patience != math.inf:
+            self._check_pulse(member, now)
         running, deadline = member.running, member.deadline
         if member.was_dismissed and not running and member.kill_at is None:
             member.kill_at = now + ((self._plan.load_timeout or math.inf) if member.parks else _EXIT_SECONDS)
@@ -107,6 +116,15 @@ class Watch:
         if not member.pid:
             self._nursery.kill()
         return now
+
+    def _check_pulse(self, member: Member, now: float) -> None:
+        """A worker that hangs between requests never starts the next, so no deadline would catch it."""
+        if member.silence(now) > self._patience and not self._callers.are_behind:
+            self._callers.emit("restart", member.device, "unresponsive", pid=member.pid)
+            member.dismiss()
+            if not member.running:
+                member.kill()
+                self._callers.announce_departure(member, None, None)
 
     def _load_problem(self, member: Member, code: int | None) -> Problem:
         if member.load_error is not None:

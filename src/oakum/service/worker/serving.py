@@ -11,8 +11,18 @@ from typing import Any, NoReturn
 
 from oakum.core.errors import ContextLost, OutOfMemory
 from oakum.service import errors, frames, weights
-from oakum.service.board import CALLER, DEADLINE, DISMISSED, FINISHED, HAUNTED, STREAMING, TICKET, TIMEOUT
-from oakum.service.messages import Attach, Faulted, Leaking, Leave
+from oakum.service.board import (
+    CALLER,
+    DEADLINE,
+    DISMISSED,
+    FINISHED,
+    HAUNTED,
+    PONG,
+    STREAMING,
+    TICKET,
+    TIMEOUT,
+)
+from oakum.service.messages import Attach, Faulted, Leaking, Leave, Ping
 from oakum.service.wire import NO_WAIT, Wire
 from oakum.service.worker import handlers
 from oakum.service.worker.forwarding import Forwarder
@@ -43,15 +53,17 @@ class Server:
     def run(self) -> NoReturn:
         poll, links = self._poller.poll, self._links
         while True:
-            if not (events := poll(_TRIM_AFTER_MS)):
-                for each in links.values():
-                    each.outbox.trim()
-                events = poll()
-            for descriptor, _ in events:
+            for descriptor, _ in poll(_TRIM_AFTER_MS) or [(-1, 0)]:
                 if link := links.get(descriptor):
                     self._read(link)
                 else:
                     self._listen()
+                    self._trim_if_quiet()
+
+    def _trim_if_quiet(self) -> None:
+        if monotonic_ns() - self._board[FINISHED] > _TRIM_AFTER_MS * 1_000_000:
+            for link in self._links.values():
+                link.outbox.trim()
 
     def _listen(self) -> None:
         for message, descriptors in self._wire.receive():
@@ -59,6 +71,8 @@ class Server:
                 link = Link(message.caller, descriptors)
                 self._links[link.line.fileno()] = link
                 self._poller.register(link.line, select.POLLIN)
+            elif isinstance(message, Ping):
+                self._board[PONG] = message.number
             elif isinstance(message, Leave):
                 if message.park:
                     weights.park()

@@ -84,9 +84,7 @@ void misuse(const char* format, ...) {
   die("misuse of %s: %s.", this_thread().function, message);
 }
 
-std::string_view base_name(std::string_view symbol) {
-  return symbol.ends_with("_v2") || symbol.ends_with("_v3") ? symbol.substr(0, symbol.size() - 3) : symbol;
-}
+std::string_view base_name(std::string_view symbol) { return symbol.substr(0, symbol.find("_v")); }
 
 Result run_call(const char* function, Stage stage, void (*body)(void*), void* closure) {
   Machine& m = machine();

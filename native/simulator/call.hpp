@@ -87,3 +87,7 @@ struct PerThread<kFunction> {
   static const EntryPoint name##_entry(#name, version, reinterpret_cast<void*>(name),  \
                                        reinterpret_cast<void*>(PerThread<name>::run)); \
   Result name(__VA_ARGS__)
+
+// Exports the form of `name` that programs built for per-thread default streams link to.
+#define PER_THREAD_FORM(name, parameters, arguments) \
+  OAKUM_SIM_EXPORT Result name##_ptsz parameters { return PerThread<name>::run arguments; }

@@ -1,8 +1,9 @@
-// Primary contexts, and each thread's stack of them.
+// Contexts, and each thread's stack of them.
 #include "contexts.hpp"
 
 #include "capture.hpp"
 #include "memory.hpp"
+#include "memory_pools.hpp"
 #include "streams.hpp"
 #include "work.hpp"
 
@@ -12,8 +13,10 @@ namespace {
 Context handle_of(Card* card) { return reinterpret_cast<Context>(card); }
 
 Card& card_of(Context context) {
-  for (Card& card : machine().cards) {
-    if (handle_of(&card) == context) return card;
+  for (auto* cards : {&machine().cards, &machine().created_contexts}) {
+    for (Card& card : *cards) {
+      if (handle_of(&card) == context) return card;
+    }
   }
   misuse("%p is not a context", static_cast<void*>(context));
 }
@@ -58,7 +61,34 @@ void destroy_context(Card& card) {
   std::erase_if(m.modules, is_ours);
   std::erase_if(m.graph_execs, is_ours);
   card.active = false;
-  m.ledger->set_context(card.slot, false);
+  card.peers.clear();
+  bool another = false;
+  for (auto* cards : {&m.cards, &m.created_contexts}) {
+    for (Card& other : *cards) {
+      other.peers.erase(&card);
+      another |= other.active && other.slot == card.slot;
+    }
+  }
+  m.ledger->set_context(card.slot, another);
+}
+
+void create_own_context(Context* context, Device device) {
+  require(context != nullptr);
+  Card& primary = card_at(device);
+  require_healthy(primary);
+  Card& card = machine().created_contexts.emplace_back();
+  card.index = primary.index;
+  card.slot = primary.slot;
+  create_context(card);
+  push_context(card);
+  *context = handle_of(&card);
+}
+
+Card& peer_of(const Card& card, Context context) {
+  require(context != nullptr, kInvalidContext);
+  Card& peer = active_card(context);
+  require(peer.index != card.index, kInvalidDevice);
+  return peer;
 }
 
 void release_context(Device device) {
@@ -79,6 +109,7 @@ void synchronize_context(Context context) {
   Card& card = whole_context(context);
   wait_for(all_work(card));
   require_healthy(card);
+  trim_pools(card);
 }
 
 void get_device(Device* device, Context context) {
@@ -101,7 +132,7 @@ Card& current_card() {
 
 void check_not_foreign(const Card& owner, const char* what) {
   Card* current = current_or_null();
-  if (current != nullptr && current != &owner) {
+  if (current != nullptr && current->index != owner.index) {
     misuse("wrong context: %s belongs to GPU %d, but GPU %d is current", what, owner.index, current->index);
   }
 }
@@ -140,6 +171,43 @@ DRIVER_FUNCTION(7000, cuDevicePrimaryCtxGetState, Device device, unsigned* flags
     require(flags != nullptr && active != nullptr);
     *active = card_at(device).active;
     *flags = 0;
+  });
+}
+
+DRIVER_FUNCTION(3020, cuCtxCreate_v2, Context* context, unsigned, Device device) {
+  return call(__func__, [&] { create_own_context(context, device); });
+}
+
+DRIVER_FUNCTION(11040, cuCtxCreate_v3, Context* context, void*, int, unsigned, Device device) {
+  return call(__func__, [&] { create_own_context(context, device); });
+}
+
+DRIVER_FUNCTION(12050, cuCtxCreate_v4, Context* context, void*, unsigned, Device device) {
+  return call(__func__, [&] { create_own_context(context, device); });
+}
+
+DRIVER_FUNCTION(4000, cuCtxDestroy_v2, Context context) {
+  return call(__func__, [&] {
+    require(context != nullptr);
+    Card& card = active_card(context);
+    require(&card != &card_at(card.index), kInvalidContext);
+    destroy_context(card);
+    if (current_or_null() == &card) --this_thread().depth;
+  });
+}
+
+DRIVER_FUNCTION(4000, cuCtxEnablePeerAccess, Context context, unsigned flags) {
+  return call(__func__, [&] {
+    require(flags == 0);
+    Card& card = current_card();
+    require(card.peers.insert(&peer_of(card, context)).second, kPeerAccessAlreadyEnabled);
+  });
+}
+
+DRIVER_FUNCTION(4000, cuCtxDisablePeerAccess, Context context) {
+  return call(__func__, [&] {
+    Card& card = current_card();
+    require(card.peers.erase(&peer_of(card, context)) == 1, kPeerAccessNotEnabled);
   });
 }
 

@@ -52,6 +52,7 @@ std::uint64_t count_live(std::string_view kind, int device) {
   };
   auto over_cards = [&](auto Card::* field) {
     for (const Card& card : m.cards) add(&card, card.*field);
+    for (const Card& card : m.created_contexts) add(&card, card.*field);
     return sum;
   };
   auto over_regions = [&](Region::Kind wanted, bool in_bytes) {
@@ -74,6 +75,9 @@ std::uint64_t count_live(std::string_view kind, int device) {
   if (kind == "events") return over_objects(m.events);
   if (kind == "allocations") return over_regions(Region::kAllocation, false);
   if (kind == "mappings") return over_regions(Region::kMapping, false);
+  if (kind == "managed") return over_regions(Region::kManaged, false);
+  if (kind == "ordered") return over_regions(Region::kOrdered, false);
+  if (kind == "host_page_bytes") return m.host_page_bytes;
   if (kind == "pinned") return over_regions(Region::kPinned, false);
   if (kind == "pinned_bytes") return over_regions(Region::kPinned, true);
   if (kind == "reservations") return m.reservations.size();

@@ -41,8 +41,9 @@ uint64_t oakum_sim_calls(const char* function);
 /* How many of `kind` this process has now on the GPU with that index, or with -1 on all. The kinds:
  *   "contexts" (active), "contexts_made" (ever), "context_references", "streams", "events", "queued" (work),
  *   "allocations", "pinned", "physical" (cuMemCreate), "mappings", "bytes" (of the card), "pinned_bytes",
- *   "cublas", "cublaslt", "cudnn", "cusolver", "cusparse",
- * and, whatever the index, "reservations", "graphs", "graph_execs" and "user_objects". */
+ *   "managed", "ordered" (stream-ordered allocations), "cublas", "cublaslt", "cudnn", "cusolver", "cusparse",
+ * and, whatever the index, "host_page_bytes" (cuMemCreate on the host), "reservations", "graphs",
+ * "graph_execs" and "user_objects". */
 uint64_t oakum_sim_live(const char* kind, int device);
 
 /* Faults the GPU's active context with `error`, such as 700. As on a real GPU, nothing repairs it. */

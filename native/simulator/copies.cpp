@@ -16,10 +16,15 @@ const Card* card_holding(Address address) {
   return found != nullptr && found->second.kind != Region::kPinned ? found->second.card : nullptr;
 }
 
+bool is_granted(const Card& card, const Region& region) {
+  if (region.kind == Region::kAllocation) return card.peers.contains(region.card);
+  return region.kind == Region::kManaged || region.access[card.index] != kAccessNone;
+}
+
 void require_own(const Card& card, Range range, int access) {
   const Card* owner = card_holding(range.start);
-  bool granted = owner != nullptr && region_at(range.start)->second.access[card.index] != kAccessNone;
-  if (owner != nullptr && !granted) check_not_foreign(*owner, "the memory");
+  if (owner != nullptr && !is_granted(card, region_at(range.start)->second))
+    check_not_foreign(*owner, "the memory");
   require(can_access(card, range, access));
 }
 

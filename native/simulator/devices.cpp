@@ -66,6 +66,8 @@ int attribute_of(const Card& card, int attribute) {
   switch (attribute) {
     case kAttributeMultiprocessorCount:
     case kAttributeUnifiedAddressing:
+    case kAttributeManagedMemory:
+    case kAttributeMemoryPoolsSupported:
       return 1;
     case kAttributePciBusId:
       return card.slot + 1;
@@ -75,6 +77,7 @@ int attribute_of(const Card& card, int attribute) {
       return kComputeMinor;
     case kAttributeVirtualMemoryManagement:
     case kAttributePosixFileDescriptor:
+    case kAttributeHostNumaVirtualMemoryManagementSupported:
       return config().virtual_memory;
     default:
       require(attribute > 0);
@@ -145,6 +148,13 @@ DRIVER_FUNCTION(3020, cuDeviceTotalMem_v2, std::size_t* bytes, Device device) {
     require(bytes != nullptr);
     card_at(device);
     *bytes = config().memory;
+  });
+}
+
+DRIVER_FUNCTION(4000, cuDeviceCanAccessPeer, int* can, Device device, Device peer) {
+  return call(__func__, [&] {
+    require(can != nullptr);
+    *can = &card_at(device) != &card_at(peer);
   });
 }
 

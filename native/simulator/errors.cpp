@@ -33,6 +33,8 @@ constexpr ErrorText kErrorTexts[] = {
     {700, "CUDA_ERROR_ILLEGAL_ADDRESS", "a kernel made an illegal memory access"},
     {701, "CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES", "the launch needs more than the GPU has"},
     {702, "CUDA_ERROR_LAUNCH_TIMEOUT", "a kernel ran for too long"},
+    {704, "CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED", "the context can already reach that peer"},
+    {705, "CUDA_ERROR_PEER_ACCESS_NOT_ENABLED", "the context was never given access to that peer"},
     {709, "CUDA_ERROR_CONTEXT_IS_DESTROYED", "the context is no longer active"},
     {710, "CUDA_ERROR_ASSERT", "a kernel failed a device-side assert"},
     {714, "CUDA_ERROR_HARDWARE_STACK_ERROR", "a kernel broke its stack"},

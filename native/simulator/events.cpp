@@ -1,6 +1,7 @@
 // Events, which mark a point in a stream or in a capture.
 #include "capture.hpp"
 #include "contexts.hpp"
+#include "memory_pools.hpp"
 #include "streams.hpp"
 #include "work.hpp"
 
@@ -67,6 +68,7 @@ DRIVER_FUNCTION(2000, cuEventSynchronize, Event handle) {
     if (WorkPtr work = recorded_work(event_of(handle))) {
       wait_for({work});
       require_healthy(*work->card);
+      trim_pools(*work->card);
     }
   });
 }

@@ -94,7 +94,8 @@ struct Capture {
   Progress total = {};
 };
 
-// A visible GPU and its primary context, whose handle is this object's address.
+// A visible GPU and its primary context, whose handle is this object's address. A context from cuCtxCreate
+// is another Card with the same index.
 struct Card {
   int index = 0;
   int slot = 0;
@@ -109,30 +110,50 @@ struct Card {
   std::map<Id, StreamState> per_thread;
   std::map<Id, WorkPtr> tails;  // The last work of each busy stream, destroyed ones too.
   std::set<std::string> libraries_started;
+  std::set<const Card*> peers;  // The contexts whose plain allocations this one may use.
+  MemoryPool default_pool = nullptr;
+  MemoryPool current_pool = nullptr;
+};
+
+// What stream-ordered allocations come from. It takes the card's memory in chunks, and keeps some of it.
+struct PoolState {
+  Card* card;
+  std::uint64_t threshold = 0;
+  std::uint64_t reserved = 0;
+  std::uint64_t reserved_high = 0;
+  std::uint64_t used = 0;
+  std::uint64_t used_high = 0;
+  std::uint64_t leaving = 0;  // Freed, by streams that have not got that far yet.
+  bool destroyed = false;
 };
 
 // Memory from cuMemCreate. It lives while a handle or a mapping refers to it.
 struct Physical {
-  Physical(Card& owner, std::size_t bytes, std::optional<std::size_t> ledger_row);
+  Physical(Card& owner, std::size_t bytes, std::optional<std::size_t> ledger_row, bool in_host_memory);
   Physical(const Physical&) = delete;
   ~Physical();
 
   Card& card;
   std::size_t size;
   std::optional<std::size_t> row;  // Set if it can be shared.
+  bool on_host;
+  Allocation handle = 0;
+  std::uint64_t references = 0;  // To the handle.
   int file;
   std::uint64_t offset;
 };
 
 // Addresses that copies and kernels may use.
 struct Region {
-  enum Kind { kAllocation, kPinned, kMapping };
+  enum Kind { kAllocation, kPinned, kMapping, kManaged, kOrdered };
 
   Kind kind;
   Card* card;
   std::size_t size;
   std::shared_ptr<Physical> physical = {};
-  std::array<unsigned char, kMaxGpus> access = {};  // Of a mapping, by GPU.
+  std::array<unsigned char, kMaxGpus + 1> access = {};  // Of a mapping, by GPU. The last is the host's.
+  MemoryPool pool = nullptr;
+  bool leaving = false;  // A stream will free it.
 };
 
 struct ModuleState {
@@ -173,6 +194,9 @@ struct Machine {
 
   std::optional<Ledger> ledger;
   std::deque<Card> cards;
+  std::deque<Card> created_contexts;
+  std::map<MemoryPool, PoolState> pools;
+  std::uint64_t host_page_bytes = 0;
 
   std::map<Address, Region> regions;
   std::map<Address, std::size_t> reservations;

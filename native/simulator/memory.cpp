@@ -6,6 +6,7 @@
 
 #include "capture.hpp"
 #include "contexts.hpp"
+#include "memory_pools.hpp"
 #include "work.hpp"
 
 namespace oakum::sim {
@@ -22,27 +23,14 @@ Address allocate_region(Region::Kind kind, std::size_t size) {
   refuse_unsafe_call();
   require(size > 0);
   require(size <= kMaxMemory, kOutOfMemory);
-  bool on_card = kind == Region::kAllocation;
-  if (on_card) charge(card, footprint(size));
-  int flags = MAP_PRIVATE | MAP_ANONYMOUS | (on_card ? MAP_NORESERVE : 0);
-  void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, flags, -1, 0);
-  if (start == MAP_FAILED && on_card) refund(card, footprint(size));
-  require(start != MAP_FAILED, kOutOfMemory);
-  machine().regions.emplace(address_of(start), Region{kind, &card, size});
-  return address_of(start);
-}
-
-void erase_region(Address start) {
-  Region region = machine().regions.at(start);
-  check_idle({start, region.size});
-  munmap(pointer_to(start), region.size);
-  if (region.kind == Region::kAllocation) refund(*region.card, footprint(region.size));
-  machine().regions.erase(start);
+  return add_region({kind, &card, size});
 }
 
 Card& owner_of(Region::Kind kind, Address start) {
   auto found = machine().regions.find(start);
-  require(found != machine().regions.end() && found->second.kind == kind);
+  require(found != machine().regions.end() && !found->second.leaving);
+  Region::Kind actual = found->second.kind;
+  require(kind == Region::kPinned ? actual == kind : actual != Region::kPinned && actual != Region::kMapping);
   return *found->second.card;
 }
 
@@ -57,9 +45,30 @@ void free_region(Region::Kind kind, Address start) {
   require_healthy(card);
   owner_of(kind, start);  // Another thread may have freed it during the wait.
   erase_region(start);
+  trim_pools(card);
 }
 
 }  // namespace
+
+Address add_region(Region region) {
+  bool on_card = region.kind == Region::kAllocation;
+  if (on_card) charge(*region.card, footprint(region.size));
+  int flags = MAP_PRIVATE | MAP_ANONYMOUS | (region.kind == Region::kPinned ? 0 : MAP_NORESERVE);
+  void* start = mmap(nullptr, region.size, PROT_READ | PROT_WRITE, flags, -1, 0);
+  if (start == MAP_FAILED && on_card) refund(*region.card, footprint(region.size));
+  require(start != MAP_FAILED, kOutOfMemory);
+  machine().regions.emplace(address_of(start), region);
+  return address_of(start);
+}
+
+void erase_region(Address start) {
+  Region region = machine().regions.at(start);
+  check_idle({start, region.size});
+  munmap(pointer_to(start), region.size);
+  if (region.kind == Region::kAllocation) refund(*region.card, footprint(region.size));
+  if (region.kind == Region::kOrdered) return_to_pool(region);
+  machine().regions.erase(start);
+}
 
 void charge(Card& card, std::uint64_t bytes) {
   require(machine().ledger->charge(card.slot, bytes), kOutOfMemory);
@@ -96,7 +105,8 @@ bool can_access(const Card& card, Range range, int access) {
 void free_regions(Card& card) {
   std::vector<Address> starts;
   for (const auto& [start, region] : machine().regions) {
-    if (region.card == &card && region.kind != Region::kMapping) starts.push_back(start);
+    if (region.card == &card && region.kind != Region::kMapping && region.kind != Region::kOrdered)
+      starts.push_back(start);
   }
   for (Address start : starts) erase_region(start);
 }
@@ -113,6 +123,26 @@ DRIVER_FUNCTION(3020, cuMemAlloc_v2, Address* address, std::size_t size) {
   return call(__func__, [&] {
     require(address != nullptr);
     *address = allocate_region(Region::kAllocation, size);
+  });
+}
+
+DRIVER_FUNCTION(3020, cuMemAllocPitch_v2, Address* address, std::size_t* pitch, std::size_t width,
+                std::size_t height, unsigned element) {
+  return call(__func__, [&] {
+    require(address != nullptr && pitch != nullptr && (element == 4 || element == 8 || element == 16));
+    require(width > 0 && height > 0);
+    require(width <= kMaxMemory && height <= kMaxMemory / width, kOutOfMemory);
+    std::size_t row = (width + 511) / 512 * 512;
+    *address = allocate_region(Region::kAllocation, row * height);
+    *pitch = row;
+  });
+}
+
+// A real card holds only the pages in use, and evicts them under pressure, so these take none of it.
+DRIVER_FUNCTION(6000, cuMemAllocManaged, Address* address, std::size_t size, unsigned flags) {
+  return call(__func__, [&] {
+    require(address != nullptr && (flags == kMemAttachGlobal || flags == kMemAttachHost));
+    *address = allocate_region(Region::kManaged, size);
   });
 }
 

@@ -18,6 +18,10 @@ std::pair<const Address, Region>* region_at(Address address);
 // Whether work on `card` may use all of `range`. `access` is kAccessRead or kAccessReadWrite.
 bool can_access(const Card& card, Range range, int access);
 
+// Addresses for a region that is not a mapping. The card's memory is the caller's business.
+Address add_region(Region region);
+void erase_region(Address start);
+
 // Frees what the card's context allocated.
 void free_regions(Card& card);
 

@@ -2,6 +2,7 @@
 
 #include "capture.hpp"
 #include "contexts.hpp"
+#include "memory_pools.hpp"
 #include "work.hpp"
 
 namespace oakum::sim {
@@ -123,6 +124,13 @@ DRIVER_FUNCTION(12050, cuStreamGetCtx_v2, Stream handle, Context* context, void*
   });
 }
 
+DRIVER_FUNCTION(12080, cuStreamGetDevice, Stream handle, Device* device) {
+  return call(__func__, [&] {
+    require(device != nullptr);
+    *device = stream_of(handle).card->index;
+  });
+}
+
 DRIVER_FUNCTION(2000, cuStreamQuery, Stream handle) {
   return call(__func__, [&] { require(awaited_work(stream_of(handle)).empty(), kNotReady); });
 }
@@ -133,6 +141,7 @@ DRIVER_FUNCTION(2000, cuStreamSynchronize, Stream handle) {
     Card& card = *stream.card;
     wait_for(awaited_work(stream));
     require_healthy(card);
+    trim_pools(card);
   });
 }
 

@@ -25,8 +25,15 @@ bool whole_pages(std::size_t size) { return size > 0 && size % kPage == 0; }
 
 void require_virtual_memory() { require(config().virtual_memory, kNotSupported); }
 
+bool is_host(const Location& location) { return location.type == kLocationTypeHostNuma; }
+
+// The machine has one NUMA node. Its pages go under the caller's GPU, but take none of that card.
 Card& card_in(const Location& location) {
   require(location.type > 0);
+  if (is_host(location)) {
+    require(location.id == 0);
+    return card_at(current_or_null() != nullptr ? current_or_null()->index : 0);
+  }
   require(location.type == kLocationTypeDevice, kNotSupported);
   return card_at(location.id);
 }
@@ -38,10 +45,17 @@ Card& card_for(const AllocationProperties* properties) {
   return card_in(properties->location);
 }
 
-Allocation add_allocation(Card& card, std::size_t size, std::optional<std::size_t> row) {
-  Allocation handle = address_of(machine().new_handle<void*>());
-  machine().allocations.emplace(handle, std::make_shared<Physical>(card, size, row));
-  return handle;
+Allocation retain_handle(const std::shared_ptr<Physical>& physical) {
+  ++physical->references;
+  machine().allocations.emplace(physical->handle, physical);
+  return physical->handle;
+}
+
+Allocation add_allocation(Card& card, std::size_t size, std::optional<std::size_t> row,
+                          bool on_host = false) {
+  auto physical = std::make_shared<Physical>(card, size, row, on_host);
+  physical->handle = address_of(machine().new_handle<void*>());
+  return retain_handle(physical);
 }
 
 const std::shared_ptr<Physical>& physical_of(Allocation handle) {
@@ -92,10 +106,11 @@ void protect(Address start, const Region& mapping) {
 
 }  // namespace
 
-Physical::Physical(Card& owner, std::size_t bytes, std::optional<std::size_t> ledger_row)
-    : card(owner), size(bytes), row(ledger_row) {
+Physical::Physical(Card& owner, std::size_t bytes, std::optional<std::size_t> ledger_row, bool in_host_memory)
+    : card(owner), size(bytes), row(ledger_row), on_host(in_host_memory) {
   Machine& m = machine();
   ++card.physical;
+  if (on_host) m.host_page_bytes += size;
   if (row) {
     card.bytes += size;
     file = m.ledger->descriptor();
@@ -117,7 +132,11 @@ Physical::~Physical() {
     return;
   }
   check_system(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, size) == 0, "free pages");
-  refund(card, size);
+  if (on_host) {
+    machine().host_page_bytes -= size;
+  } else {
+    refund(card, size);
+  }
 }
 
 DRIVER_FUNCTION(10020, cuMemGetAllocationGranularity, std::size_t* granularity,
@@ -162,20 +181,43 @@ DRIVER_FUNCTION(10020, cuMemCreate, Allocation* handle, std::size_t size,
     require(handle != nullptr && whole_pages(size) && flags == 0);
     require_healthy(card);
     std::optional<std::size_t> row;
-    if (properties->handle_types == kHandleTypePosixFileDescriptor) {
+    if (is_host(properties->location)) {
+      require(properties->handle_types == 0, kNotSupported);
+      require(size <= kMaxMemory, kOutOfMemory);
+    } else if (properties->handle_types == kHandleTypePosixFileDescriptor) {
       row = machine().ledger->create_shareable(card.slot, size);
       require(row.has_value(), kOutOfMemory);
     } else {
       charge(card, size);
     }
-    *handle = add_allocation(card, size, row);
+    *handle = add_allocation(card, size, row, is_host(properties->location));
   });
 }
 
 DRIVER_FUNCTION(10020, cuMemRelease, Allocation handle) {
   return call(__func__, [&] {
-    physical_of(handle);
-    machine().allocations.erase(handle);
+    if (--physical_of(handle)->references == 0) machine().allocations.erase(handle);
+  });
+}
+
+DRIVER_FUNCTION(11000, cuMemRetainAllocationHandle, Allocation* handle, void* address) {
+  return call(__func__, [&] {
+    auto* found = region_at(address_of(address));
+    require(handle != nullptr && found != nullptr && found->second.kind == Region::kMapping);
+    *handle = retain_handle(found->second.physical);
+  });
+}
+
+DRIVER_FUNCTION(10020, cuMemGetAllocationPropertiesFromHandle, AllocationProperties* properties,
+                Allocation handle) {
+  return call(__func__, [&] {
+    const Physical& physical = *physical_of(handle);
+    require(properties != nullptr);
+    *properties = {};
+    properties->type = kAllocationTypePinned;
+    properties->handle_types = physical.row ? kHandleTypePosixFileDescriptor : 0;
+    properties->location.type = physical.on_host ? kLocationTypeHostNuma : kLocationTypeDevice;
+    properties->location.id = physical.on_host ? 0 : physical.card.index;
   });
 }
 
@@ -214,11 +256,15 @@ DRIVER_FUNCTION(10020, cuMemSetAccess, Address address, std::size_t size,
     for (std::size_t i = 0; i < count; ++i) {
       int access = descriptions[i].flags;
       card_in(descriptions[i].location);
+      for (Region* mapping : mappings) {
+        require(mapping->physical->on_host || !is_host(descriptions[i].location), kNotSupported);
+      }
       require(access == kAccessNone || access == kAccessRead || access == kAccessReadWrite);
     }
     for (Region* mapping : mappings) {
       for (std::size_t i = 0; i < count; ++i) {
-        unsigned char& access = mapping->access[descriptions[i].location.id];
+        const Location& location = descriptions[i].location;
+        unsigned char& access = mapping->access[is_host(location) ? kMaxGpus : location.id];
         if (descriptions[i].flags < access) check_idle({address, mapping->size});
         access = static_cast<unsigned char>(descriptions[i].flags);
       }

@@ -137,6 +137,18 @@ def test_an_idle_service_leaves_the_card_and_wakes_with_its_weights(tmp_path):
     assert [event.kind for event in events][:4] == ["sleep", "wake", "sleep", "wake"]
 
 
+@isolated(gpus=2)
+@tidy
+def test_a_quick_gpu_does_not_fall_asleep_while_a_caller_waits_for_a_slow_one():
+    import time
+
+    quietly()
+    with oakum.Service(
+        lambda device: time.sleep(device.index * 0.3) or abs, devices="all", idle=0.01
+    ) as service:
+        assert service.restart(10)(-1) == 1
+
+
 @isolated(on="none")
 @tidy
 def test_requests_that_race_the_idle_timer_each_run_once(tmp_path):
@@ -216,6 +228,13 @@ def test_a_signal_handler_may_close_the_service_during_a_call():
     signal.signal(signal.SIGTERM, lambda *_: service.close())
     assert service(call_home, os.getpid()) == "finished"
     assert service.health().state == "closed"
+
+    service = oakum.Service(call).wait_ready(LONG)
+    future = service.submit(abs, -1)
+    with service._session.connection.exchange.dispatcher.lock:  # As when the signal lands inside a send.
+        signal.raise_signal(signal.SIGTERM)
+    assert future.result(LONG) == 1
+    wait_until(lambda: not family())
 
 
 @isolated

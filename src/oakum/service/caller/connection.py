@@ -73,8 +73,7 @@ class Connection:
             self._post(ExpectTimeout(seconds))
 
     def withdraw(self, request: Request) -> None:
-        # The collector may close a generator, and so cancel, while this thread is changing the queue.
-        if self._lock._is_owned():  # type: ignore[attr-defined]
+        if self.exchange.is_reentered():
             self.withdraw_soon(request)
         else:
             self.exchange.withdraw(request)
@@ -101,8 +100,8 @@ class Connection:
         """Drains for at most ``timeout``, and waits until every process has gone."""
         self._closer = threading.get_ident()
         self.close_soon()
-        if self._closer == self.exchange.listener:
-            return
+        if not self.exchange.may_block():
+            return  # The thread finishes closing, and the program's exit waits for it.
         try:
             if self._ended.wait(timeout):
                 return

@@ -54,7 +54,7 @@ class Exchange:
             raise
 
     def call(self, request: BlockingRequest, arguments: object) -> Any:
-        if request.thread == self.listener:
+        if request.thread == self.listener or self.is_reentered():
             self.refuse_to_block()
         try:
             self.send(request, arguments, direct=True)
@@ -77,11 +77,18 @@ class Exchange:
         with self._lock:
             self.dispatcher.withdraw(request, interrupt=interrupt)
 
+    def is_reentered(self) -> bool:
+        """Whether a signal handler or a finalizer has broken in while this thread is changing the queue."""
+        return self._lock._is_owned()  # type: ignore[attr-defined, no-any-return]
+
+    def may_block(self) -> bool:
+        return threading.get_ident() != self.listener and not self.is_reentered()
+
     def refuse_to_block(self) -> None:
-        if threading.get_ident() == self.listener:
+        if not self.may_block():
             raise RuntimeError(
-                f"A callback cannot wait for {self._limits.name}: it runs in the thread that reads the "
-                "answers. Use .submit(...), or hand the work to another thread."
+                f"A callback or a signal handler cannot wait for {self._limits.name}, because the answers "
+                "are not read until it returns. Use .submit(...), or hand the work to another thread."
             )
 
     def hear(self, link: Link, frame: bytes) -> None:

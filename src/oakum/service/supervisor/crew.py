@@ -121,13 +121,13 @@ class Crew:
 
     # What it does about it
 
-    def tend(self, now: float) -> float:
+    def tend(self, now: float, *, may_sleep: bool) -> float:
         """Promotes, starts and dismisses workers. Returns when it next has something to do."""
         for member in self.having(STANDBY)[: self.size - len(self.having(ACTIVE))]:
             member.role = ACTIVE
             if now > member.since + HEAD_START:  # It is taking over, rather than new.
                 self._start_at = max(self._start_at, now + HEAD_START)
-        due = self._sleep_if_idle(now)
+        due = self._sleep_if_idle(now) if may_sleep else math.inf
         if self._is_vacating and not self.members:
             self._store.vacate(self.device)
             self._is_vacating, self._budget = False, None

@@ -75,13 +75,18 @@ class Supervisor:
         self._nap = _LONGEST_NAP
         self._expect_timeout(plan.timeout or math.inf)
         self._closed_at: float | None = None
+        self._is_awaited = False
+        """A caller is waiting for every device at once, so none may fall asleep."""
 
     def run(self) -> NoReturn:
         while not self._is_finished():
             now = time.monotonic()
             due = self._tend(now)
             ready = [member for _, member in self._members() if member.role in (ACTIVE, STANDBY)]
-            self._callers.update(self._status(ready), ready)
+            status = self._status(ready)
+            self._callers.update(status, ready)
+            if self._is_awaited and (status.settled or status.trouble):
+                self._is_awaited, due = False, now
             self._wait(min(due, now + self._nap) - time.monotonic())
         self._store.close()
         self._finish()
@@ -97,7 +102,7 @@ class Supervisor:
             self._nursery.kill()
         due = [self._watch.check(crew, member, now) for crew, member in self._members()]
         if self._closed_at is None:
-            due += [crew.tend(now) for crew in self._crews.values()]
+            due += [crew.tend(now, may_sleep=not self._is_awaited) for crew in self._crews.values()]
         return min(due, default=math.inf)
 
     def _status(self, ready: list[Member]) -> Status:
@@ -190,7 +195,7 @@ class Supervisor:
             elif isinstance(message, Need):
                 self._crews[message.device].wake()
             elif isinstance(message, Refresh):
-                caller.refreshed = message.number
+                caller.refreshed, self._is_awaited = message.number, True
                 for crew in self._crews.values():
                     if message.restart:
                         crew.restart()

@@ -1,13 +1,12 @@
 #include "sharing/copy.hpp"
 
+#include <pthread.h>
 #include <sched.h>
 
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <system_error>
-#include <thread>
-#include <vector>
+#include <memory>
 
 #include "core/arithmetic.hpp"
 #include "core/error.hpp"
@@ -20,29 +19,63 @@ namespace {
 constexpr std::size_t kBytesPerThread = 4 * kMiB, kMostThreads = 4;
 constexpr std::size_t kSlice = kMiB;
 
-std::size_t usable_cores() {
-  cpu_set_t cores;
-  return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : kMostThreads;
+// Slices go to whichever thread is free. A helper that gets a core too late finds none, and nobody waits for
+// it.
+class SlicedCopy {
+ public:
+  SlicedCopy(void* to, const void* from, std::size_t size)
+      : to_(static_cast<char*>(to)), from_(static_cast<const char*>(from)), size_(size), left_(size) {}
+
+  void work() {
+    for (std::size_t at; (at = next_.fetch_add(kSlice)) < size_;) {
+      const std::size_t slice = std::min(kSlice, size_ - at);
+      std::memcpy(to_ + at, from_ + at, slice);
+      if (left_.fetch_sub(slice) == slice) left_.notify_one();
+    }
+  }
+
+  void wait() const {
+    while (const std::size_t left = left_) left_.wait(left);
+  }
+
+ private:
+  char* const to_;
+  const char* const from_;
+  const std::size_t size_;
+  std::atomic<std::size_t> next_{0}, left_;
+};
+
+void* help(void* argument) {
+  const std::unique_ptr<std::shared_ptr<SlicedCopy>> copy(
+      static_cast<std::shared_ptr<SlicedCopy>*>(argument));
+  (*copy)->work();
+  return nullptr;
+}
+
+// If the process may have no more threads, those that there are do it all.
+void start_helpers(const std::shared_ptr<SlicedCopy>& copy, std::size_t most) {
+  // Linux often queues a new thread behind its creator, for longer than the whole copy takes.
+  cpu_set_t others;
+  if (sched_getaffinity(0, sizeof others, &others) != 0) return;
+  CPU_CLR(sched_getcpu(), &others);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+  pthread_attr_setaffinity_np(&attributes, sizeof others, &others);
+  for (auto count = std::min<std::size_t>(most, CPU_COUNT(&others)); count > 0; --count) {
+    auto* argument = new (std::nothrow) std::shared_ptr(copy);
+    pthread_t thread;
+    if (argument && pthread_create(&thread, &attributes, help, argument) != 0) delete argument;
+  }
+  pthread_attr_destroy(&attributes);
 }
 
 void copy_on_host(void* to, const void* from, std::size_t size) {
   if (size < 2 * kBytesPerThread) return void(std::memcpy(to, from, size));
-  // Slices go to whichever thread is free, so one that is slow to get a core holds nothing up.
-  std::atomic<std::size_t> next{0};
-  const auto copy_slices = [&] {
-    for (std::size_t at; (at = next.fetch_add(kSlice)) < size;) {
-      std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at,
-                  std::min(kSlice, size - at));
-    }
-  };
-  const std::size_t threads = std::min({size / kBytesPerThread, kMostThreads, usable_cores()});
-  std::vector<std::jthread> helpers;
-  try {
-    while (helpers.size() + 1 < threads) helpers.emplace_back(copy_slices);
-  } catch (const std::system_error&) {
-    // The process may have no more threads. Those that there are do it all.
-  }
-  copy_slices();
+  const auto copy = std::make_shared<SlicedCopy>(to, from, size);
+  start_helpers(copy, std::min(size / kBytesPerThread, kMostThreads) - 1);
+  copy->work();
+  copy->wait();
 }
 
 }  // namespace

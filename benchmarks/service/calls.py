@@ -14,6 +14,8 @@ import oakum
 
 NOOP_ROUNDS, NOOP_CALLS = 15, 400
 FRAMES = 25
+# Ray is ten times slower until it has touched the pages of its store, which takes it about this many.
+WARMUP_FRAMES = 60
 FRAME_SHAPE = (2160, 3840, 3)
 ITEMS = 1_000_000
 # It queues every item before it yields the first, so a million would take gigabytes.
@@ -29,7 +31,7 @@ def load_echo(device):
 
 
 def measure(name, call):
-    """Each call waits for its answer. The first round, and the first three frames, warm up."""
+    """Each call waits for its answer. The first round warms up."""
     noops = []
     for _ in range(1 + NOOP_ROUNDS):
         start = time.perf_counter()
@@ -39,14 +41,14 @@ def measure(name, call):
     yield {f"{name}.noop_us": noops[1:]}
 
     frame, frames = np.random.default_rng(0).integers(256, size=FRAME_SHAPE, dtype=np.uint8), []
-    for number in range(3 + FRAMES):
+    for number in range(WARMUP_FRAMES + FRAMES):
         frame[0, 0, 0] = number
         start = time.perf_counter()
         returned = call(frame)
         frames.append((time.perf_counter() - start) * 1e3)
         if not np.array_equal(returned, frame):
             raise AssertionError(f"{name} returned another frame.")
-    yield {f"{name}.frame_ms": frames[3:]}
+    yield {f"{name}.first_frames_ms": frames[:10], f"{name}.frame_ms": frames[WARMUP_FRAMES:]}
 
 
 def service():

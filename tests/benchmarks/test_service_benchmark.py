@@ -26,4 +26,4 @@ def test_a_job_that_fails_loses_no_other(tmp_path):
     record = json.loads((tmp_path / "figures.json").read_text())
     assert done.returncode == 1
     assert list(record["failures"]) == ["calls.absent"]
-    assert sorted(record["figures"]) == ["service.frame_ms", "service.noop_us"]
+    assert sorted(record["figures"]) == ["service.first_frames_ms", "service.frame_ms", "service.noop_us"]

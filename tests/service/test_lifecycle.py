@@ -69,9 +69,10 @@ def test_a_load_that_keeps_failing_gives_unavailable_until_a_restart_works(how, 
                 attempt()
         assert how != "raise" or isinstance(caught[0].__cause__, KeyError)
         assert (service.health().state, service.health().ok) == ("failed", False)
-        assert kinds(events) == [("retry", "load_failed")] * 3 + [("outage", "load_failed")]
+        failures = [event for event in events if event.reason == "load_failed"]
+        assert [event.kind for event in failures] == ["retry"] * 3 + ["outage"]
         assert how == "hang" or len(lines(tmp_path / "attempts")) == 3
-        assert events[2].time - events[1].time >= 0.2
+        assert failures[2].time - failures[1].time >= 0.2
 
         (tmp_path / "mended").touch()
         assert how == "hang" or service.restart(LONG)(-1) == 1

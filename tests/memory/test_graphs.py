@@ -123,7 +123,7 @@ def test_an_older_block_stays_the_graphs_whoever_frees_it():
         return {oakum.allocate(4 * MiB).ptr for _ in range(100)}
 
     with driver.Graph(stream):
-        _native.begin_capture(0, stream, lambda: None)
+        oakum.allocate(0, stream=stream)
         driver.fill(address, 1, 4 * MiB, stream)
         (reused,) = concurrent.futures.ThreadPoolExecutor(1).submit(free_and_churn).result()
     assert address not in (reused, *(buffer.ptr for buffer in [oakum.allocate(4 * MiB) for _ in range(3)]))

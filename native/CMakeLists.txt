@@ -12,7 +12,21 @@ add_executable(oakum-probe driver/probe.cpp)
 target_link_libraries(oakum-probe PRIVATE oakum)
 set_target_properties(oakum-probe PROPERTIES INSTALL_RPATH "$ORIGIN")
 
-install(TARGETS oakum oakum-probe LIBRARY DESTINATION oakum/lib RUNTIME DESTINATION oakum/lib)
+# The front takes the driver's name, and needs the driver by another. An empty library lends that name to the
+# linker. At run time both of its needs are links beside it, which LD_LIBRARY_PATH must not override.
+file(CONFIGURE OUTPUT empty.c CONTENT "")
+add_library(oakum-next SHARED ${CMAKE_CURRENT_BINARY_DIR}/empty.c)
+set_target_properties(oakum-next PROPERTIES LIBRARY_OUTPUT_DIRECTORY link-only)
+file(GLOB hooks CONFIGURE_DEPENDS front/*.cpp)
+add_library(oakum-front SHARED ${hooks})
+set_target_properties(oakum-front PROPERTIES
+  NO_SONAME ON UNITY_BUILD ON BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH "$ORIGIN")
+target_compile_options(oakum-front PRIVATE ${OAKUM_WARNINGS})
+target_link_options(oakum-front PRIVATE LINKER:-soname,libcuda.so.1 LINKER:--no-as-needed
+  LINKER:--disable-new-dtags LINKER:-Bsymbolic-functions LINKER:-z,nodelete)
+target_link_libraries(oakum-front PRIVATE oakum-next oakum ${CMAKE_DL_LIBS})
+
+install(TARGETS oakum oakum-probe oakum-front LIBRARY DESTINATION oakum/lib RUNTIME DESTINATION oakum/lib)
 install(FILES include/oakum.h DESTINATION oakum/include)
 
 if(OAKUM_PYTHON)

@@ -26,26 +26,34 @@ void protect_host_pool_from_fork() {
       [] { existing_pool(OAKUM_CPU)->unlock_everything(true); });
 }
 
-// Returns whether this call made it.
-bool make_pool(std::atomic<Pool*>& slot, int device, std::unique_ptr<Backend> backend, Gpu* gpu) {
-  const std::lock_guard lock(registry_mutex());
-  if (slot) return false;
-  const Settings settings =
-      Pool::settings_for(device, *backend, gpu);  // Throws before a lane is spent on it.
-  auto* pool = new Pool(device, std::move(backend), gpu);
+// A pool is only listed once its settings have been accepted. Until then it waits here for another try.
+GpuMemory* gpu_memories[kMaxGpus];
+
+void make_host_pool() {
+  std::unique_lock lock(registry_mutex());
+  if (detail::pools[0]) return;
+  const Settings settings = settings_of(OAKUM_CPU);
+  auto* pool = new Pool(OAKUM_CPU, host_backend(), nullptr);
   pool->adopt(settings);
-  if (device != OAKUM_CPU)
-    pool->make_room = [](int index) { return HandleLibrary::destroy_idle(Gpu::at(index)); };
-  slot = pool;
-  return true;
+  detail::pools[0] = pool;
+  lock.unlock();
+  protect_host_pool_from_fork();
 }
 
-// A forked child has its parent's records of the GPUs, and none of the memory.
-std::vector<Pool*> pools_counted_under(int device) {
-  std::vector<Pool*> found{existing_pool(device)};
-  if (device == OAKUM_CPU) found.insert(found.end(), std::begin(pinned_pools), std::end(pinned_pools));
-  std::erase_if(found, [](Pool* pool) { return !pool || (pool->gpu && forked_from_driver()); });
-  return found;
+void make_gpu_pool(Gpu& gpu) {
+  const int index = gpu.context.index;
+  std::unique_lock lock(registry_mutex());
+  if (existing_pool(index)) return;
+  GpuMemory*& memory = gpu_memories[index];
+  if (!memory) memory = new GpuMemory(gpu);
+  memory->adopt(settings_of(index));
+  detail::pools[index + 1] = &memory->pool;
+}
+
+// Returns whether its cache should now be emptied.
+bool adopt_settings(Pool& pool) {
+  const Settings settings = settings_of(pool.device);
+  return pool.gpu ? gpu_memories[pool.device]->adopt(settings) : pool.adopt(settings);
 }
 
 std::size_t destroy_idle_handles(Gpu& gpu) {
@@ -58,18 +66,33 @@ std::size_t destroy_idle_handles(Gpu& gpu) {
 }  // namespace
 
 Pool& pool_of(int device) {
-  if (Pool* pool = existing_pool(device)) return *pool;
-  Gpu* gpu = device == OAKUM_CPU ? nullptr : &Gpu::at(device);
-  std::atomic<Pool*>& slot = detail::pools[device + 1];
-  const bool made = make_pool(slot, device, gpu ? gpu_backend(gpu->context) : host_backend(), gpu);
-  if (made && !gpu) protect_host_pool_from_fork();
-  return *slot;
+  if (!existing_pool(device)) device == OAKUM_CPU ? make_host_pool() : make_gpu_pool(Gpu::at(device));
+  return *existing_pool(device);
 }
+
+GpuMemory& memory_of(int gpu) { return *gpu_memories[pool_of(gpu).device]; }
 
 Pool& pinned_pool_of(int index) {
   Gpu& gpu = Gpu::at(index);
-  if (!pinned_pools[index]) make_pool(pinned_pools[index], OAKUM_CPU, pinned_backend(gpu.context), &gpu);
+  const std::lock_guard lock(registry_mutex());
+  if (!pinned_pools[index]) {
+    auto* pool = new Pool(OAKUM_CPU, pinned_backend(gpu.context), &gpu);
+    pool->adopt({.pool = PoolKind::kRound, .limit{}, .reserve{}, .spill{}});
+    pinned_pools[index] = pool;
+  }
   return *pinned_pools[index];
+}
+
+std::vector<Pool*> pools_of(int device) {
+  std::vector<Pool*> found{existing_pool(device)};
+  if (device == OAKUM_CPU) {
+    found.insert(found.end(), std::begin(pinned_pools), std::end(pinned_pools));
+  } else if (found[0]) {
+    found = memory_of(device).pools();
+  }
+  // A forked child has its parent's records of the GPUs, and none of the memory.
+  std::erase_if(found, [](Pool* pool) { return !pool || (pool->gpu && forked_from_driver()); });
+  return found;
 }
 
 void configure(int device, const SettingChanges& changes) {
@@ -85,14 +108,15 @@ void configure(int device, const SettingChanges& changes) {
       if (index == pool->device) pool->check_settings(settings);
     }
   });
-  std::erase_if(pools, [](Pool* pool) { return !pool->adopt(settings_of(pool->device)); });
+  std::erase_if(pools, [](Pool* pool) { return !adopt_settings(*pool); });
   lock.unlock();
-  for (Pool* pool : pools) pool->empty_cache();
+  for (Pool* pool : pools) empty_cache(pool->device);
 }
 
 Pool::Figures figures_of(int device) {
+  if (device != OAKUM_CPU && !pools_of(device).empty()) return memory_of(device).figures();
   Pool::Figures sum{};
-  for (Pool* pool : pools_counted_under(device)) {
+  for (Pool* pool : pools_of(device)) {
     const Pool::Figures part = pool->figures();
     sum = {sum.used + part.used, sum.cached + part.cached, sum.peak + part.peak};
   }
@@ -114,7 +138,7 @@ std::size_t empty_cache(int device) {
       if (error.status != OAKUM_CONTEXT_LOST) throw;
     }
   };
-  for (Pool* pool : pools_counted_under(device)) unless_lost([&] { return pool->empty_cache(); });
+  for (Pool* pool : pools_of(device)) unless_lost([&] { return pool->empty_cache(); });
   if (Gpu* gpu = Gpu::if_known(device); gpu && !forked_from_driver()) {
     unless_lost([&] { return destroy_idle_handles(*gpu); });
   }

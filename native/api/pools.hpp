@@ -1,6 +1,7 @@
 // The process's pools, and what is done to a whole device. The C interface and Python both come through here.
 #pragma once
 
+#include "api/gpu_memory.hpp"
 #include "handles/library.hpp"
 #include "pool/pool.hpp"
 
@@ -17,6 +18,9 @@ inline Pool* existing_pool(int device) {
 
 // Starts the driver for a GPU, and makes no context.
 Pool& pool_of(int device);
+GpuMemory& memory_of(int gpu);
+// Those that exist. Pinned ones count under the CPU.
+std::vector<Pool*> pools_of(int device);
 // For copies to and from that GPU.
 Pool& pinned_pool_of(int gpu);
 

@@ -75,9 +75,7 @@ void apply(Settings& settings, const std::string& name, const std::string& label
   } else if (name == "reserve") {
     settings.reserve = parse_share(label, text);
   } else if (name == "spill") {
-    if (parse_amount(label, text).of(kGiB) != 0) {
-      refuse(label, " must be 0: this version of Oakum cannot put GPU memory on the host.");
-    }
+    settings.spill = parse_share(label, text);
   } else if (name == "page_size") {
     settings.page_size = parse_step(label, text, 32);
   } else if (name == "large_round_size") {
@@ -123,8 +121,9 @@ void change_settings(int device, const SettingChanges& changes,
     for (const auto& [typed, value] : changes) {
       const std::string name = tidied(typed);
       if (std::ranges::find(kNames, name) == std::end(kNames)) {
-        refuse("Unknown setting ", in_quotes(typed),
-               ". The settings are pool, limit, reserve, page_size, large_round_size and round_cutoff.");
+        refuse(
+            "Unknown setting ", in_quotes(typed),
+            ". The settings are pool, limit, reserve, spill, page_size, large_round_size and round_cutoff.");
       }
       texts.erase(name);
       if (value) texts[name] = *value;

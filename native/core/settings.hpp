@@ -17,6 +17,7 @@ struct Settings {
   std::optional<PoolKind> pool;  // The default depends on the device.
   std::optional<Amount> limit;
   std::optional<Amount> reserve;  // The default depends on the pool.
+  std::optional<Amount> spill;
   std::size_t page_size = 4 * kKiB;
   std::size_t large_round_size = 2 * kMiB;
   int round_cutoff = 24;

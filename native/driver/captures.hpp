@@ -19,6 +19,8 @@ using GraphGone = std::shared_ptr<const std::atomic<bool>>;
 using StreamKey = std::uint64_t;
 inline constexpr StreamKey kLegacyKey = ~StreamKey{0};
 inline constexpr StreamKey kNoKey = kLegacyKey - 1;
+// For blocks that any stream may use at once, because each was only freed when all work had finished.
+inline constexpr StreamKey kQuietKey = kLegacyKey - 2;
 
 struct StreamIdentity {
   StreamKey key = kLegacyKey;

@@ -79,7 +79,9 @@ bool Context::active() const {
 void Context::throw_if_lost() {
   if (const cu::Result fatal = fatal_) {
     fail(OAKUM_CONTEXT_LOST, index, "The CUDA context of ", device_name(index), " has faulted with ",
-         describe_result(fatal), ". Nothing can repair it in this process: restart the process.");
+         describe_result(fatal),
+         ". Nothing can repair it in this process. Start a new one, or run the work in an "
+         "oakum.Service, which does so by itself.");
   }
 }
 

@@ -13,7 +13,7 @@ namespace oakum {
 class Context {
  public:
   // Reasons for the pool to leave its fast path, in one word so that one load checks them all.
-  enum Alert : unsigned { kLost = 1, kCapturing = 2, kForked = 4 };
+  enum Alert : unsigned { kLost = 1, kCapturing = 2, kForked = 4, kAsleep = 8 };
 
   // Makes the context current, and keeps reset() away, for a few driver calls.
   class Scope {

@@ -37,6 +37,7 @@ inline constexpr int kAttributeComputeCapabilityMajor = 75;
 inline constexpr int kAttributeComputeCapabilityMinor = 76;
 inline constexpr int kAttributeVirtualMemoryManagement = 102;
 inline constexpr int kAttributePosixFileDescriptor = 103;
+inline constexpr int kAttributeHostNumaId = 134;
 
 inline constexpr int kCaptureStatusNone = 0;
 inline constexpr int kCaptureStatusActive = 1;
@@ -46,6 +47,7 @@ inline constexpr unsigned kGraphUserObjectMove = 1;
 
 inline constexpr int kAllocationTypePinned = 1;
 inline constexpr int kLocationTypeDevice = 1;
+inline constexpr int kLocationTypeHostNuma = 3;
 inline constexpr int kHandleTypePosixFileDescriptor = 1;
 inline constexpr int kAccessRead = 1;
 inline constexpr int kAccessReadWrite = 3;

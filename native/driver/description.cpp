@@ -10,9 +10,9 @@
 
 #include <cerrno>
 #include <cstring>
-#include <filesystem>
 
 #include "core/error.hpp"
+#include "core/paths.hpp"
 #include "core/process.hpp"
 #include "core/text.hpp"
 #include "driver/driver.hpp"
@@ -23,15 +23,6 @@ namespace {
 // A driver with no persistence daemon takes seconds for each GPU. One that has lost a GPU may never answer.
 constexpr int kProbeSeconds = 120;
 
-std::string library_path(const void* symbol) {
-  Dl_info found{};
-  return dladdr(symbol, &found) ? std::filesystem::absolute(found.dli_fname).string() : "";
-}
-
-// Found at load time, since the path may be relative to a folder that the program then leaves.
-const std::string& probe_path = *new std::string(
-    std::filesystem::path(library_path(&kProbeSeconds)).replace_filename("oakum-probe").string());
-
 std::string json_text(std::string_view text) { return in_quotes(text, 4096); }
 const char* json_flag(bool flag) { return flag ? "true" : "false"; }
 
@@ -39,15 +30,6 @@ DriverDescription without_gpus(bool present, const std::string& error) {
   return {0, join("{\"present\": ", json_flag(present),
                   ", \"error\": ", error.empty() ? "null" : json_text(error),
                   ", \"version\": 0, \"path\": \"\", \"gpus\": [], \"context_fence\": false}")};
-}
-
-std::string uuid_text(const cu::Uuid& uuid) {
-  std::string text = "GPU";
-  for (int at = 0; at < 16; ++at) {
-    if (at == 0 || at == 4 || at == 6 || at == 8 || at == 10) text += '-';
-    for (const int half : {uuid.bytes[at] >> 4, uuid.bytes[at] & 15}) text += "0123456789abcdef"[half];
-  }
-  return text;
 }
 
 std::string describe_gpu(const cu::Api& api, int index) {
@@ -76,22 +58,25 @@ std::string describe_gpu(const cu::Api& api, int index) {
               ", \"exportable_memory\": ", json_flag(attribute(cu::kAttributePosixFileDescriptor)), "}");
 }
 
-// The probe prints the count of GPUs, a space, and the JSON, on one line.
-DriverDescription ask_probe() {
+// Returns what the probe prints, which ends in a null byte unless it has crashed or hung.
+std::string run_probe(const char* question) {
+  const std::string probe = beside_the_core("oakum-probe");
+  const auto cannot = [&](int code) {
+    fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "Could not run ", probe, ": ", std::strerror(code), ".");
+  };
   int ends[2];
-  if (pipe2(ends, O_CLOEXEC) != 0)
-    return without_gpus(true, join("No pipe to ask it: ", std::strerror(errno)));
+  if (pipe2(ends, O_CLOEXEC) != 0) cannot(errno);
   posix_spawn_file_actions_t actions;
   posix_spawn_file_actions_init(&actions);
   posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-  char* const arguments[] = {const_cast<char*>(probe_path.c_str()), nullptr};
+  char* const arguments[] = {const_cast<char*>(probe.c_str()), const_cast<char*>(question), nullptr};
   pid_t child = 0;
   const int problem = posix_spawn(&child, arguments[0], &actions, nullptr, arguments, environ);
   posix_spawn_file_actions_destroy(&actions);
   close(ends[1]);
 
   std::string answer;
-  for (pollfd readable{ends[0], POLLIN, 0}; problem == 0 && !answer.ends_with("}\n");) {
+  for (pollfd readable{ends[0], POLLIN, 0}; problem == 0 && !answer.ends_with('\0');) {
     char piece[4096];
     const int ready = poll(&readable, 1, kProbeSeconds * 1000);
     const ssize_t length = ready > 0 ? read(ends[0], piece, sizeof piece) : ready;
@@ -101,16 +86,34 @@ DriverDescription ask_probe() {
     answer.append(piece, length);
   }
   close(ends[0]);
-  if (problem != 0)
-    return without_gpus(true, join("Could not run ", probe_path, ": ", std::strerror(problem), "."));
+  if (problem != 0) cannot(problem);
   while (waitpid(child, nullptr, 0) < 0 && errno == EINTR) {
   }
-  if (!answer.ends_with("}\n"))
-    return without_gpus(true, "The NVIDIA driver crashed or hung while it started.");
-  return {std::stoi(answer), answer.substr(answer.find('{'))};
+  if (!answer.ends_with('\0'))
+    fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "The NVIDIA driver crashed or hung while it started.");
+  answer.pop_back();
+  return answer;
+}
+
+DriverDescription ask_probe() {
+  try {
+    const std::string answer = run_probe("describe");
+    return {std::stoi(answer), answer.substr(answer.find('{'))};
+  } catch (const Error& error) {
+    return without_gpus(true, error.what());
+  }
 }
 
 }  // namespace
+
+std::string uuid_text(const cu::Uuid& uuid) {
+  std::string text = "GPU";
+  for (int at = 0; at < 16; ++at) {
+    if (at == 0 || at == 4 || at == 6 || at == 8 || at == 10) text += '-';
+    for (const int half : {uuid.bytes[at] >> 4, uuid.bytes[at] & 15}) text += "0123456789abcdef"[half];
+  }
+  return text;
+}
 
 DriverDescription describe_driver_here() {
   if (!dlopen(kDriverLibrary, RTLD_NOW)) {
@@ -127,11 +130,20 @@ DriverDescription describe_driver_here() {
     std::string gpus;
     for (int index = 0; index < count; ++index) gpus += join(index ? ", " : "", describe_gpu(api, index));
     return {count, join("{\"present\": true, \"error\": null, \"version\": ", version,
-                        ", \"path\": ", json_text(library_path(reinterpret_cast<const void*>(api.Init))),
-                        ", \"gpus\": [", gpus, "], \"context_fence\": ", json_flag(api.CtxRecordEvent), "}")};
+                        ", \"path\": ", json_text(locate_driver_here()), ", \"gpus\": [", gpus,
+                        "], \"context_fence\": ", json_flag(api.CtxRecordEvent), "}")};
   } catch (const Error& error) {
     return without_gpus(true, error.what());
   }
+}
+
+std::string locate_driver_here() {
+  void* library = dlopen(kDriverLibrary, RTLD_LAZY);
+  return library ? library_holding(dlsym(library, "cuInit")) : "";  // A front has no cuInit of its own.
+}
+
+std::string locate_driver() {
+  return dlopen(kDriverLibrary, RTLD_LAZY | RTLD_NOLOAD) ? locate_driver_here() : run_probe("locate");
 }
 
 DriverDescription describe_driver() {

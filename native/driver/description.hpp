@@ -3,6 +3,8 @@
 
 #include <string>
 
+#include "driver/cuda_types.hpp"
+
 namespace oakum {
 
 struct DriverDescription {
@@ -14,5 +16,11 @@ struct DriverDescription {
 DriverDescription describe_driver();
 // Starts the driver.
 DriverDescription describe_driver_here();
+
+// The real driver's file, or nothing if there is none. Only the second loads it into this process.
+std::string locate_driver();
+std::string locate_driver_here();
+
+std::string uuid_text(const cu::Uuid& uuid);
 
 }  // namespace oakum

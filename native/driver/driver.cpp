@@ -6,6 +6,7 @@
 
 #include "core/error.hpp"
 #include "core/process.hpp"
+#include "driver/front.hpp"
 
 namespace oakum {
 namespace {
@@ -47,7 +48,7 @@ cu::Api look_up_functions(void* library) {
   NEED(CtxGetCurrent); NEED(CtxPopCurrent); NEED(CtxSetCurrent); NEED(CtxPushCurrent); NEED(CtxGetId);
   NEED(CtxSynchronize);
   NEED(MemGetInfo); NEED(MemAlloc); NEED(MemFree); NEED(MemHostAlloc); NEED(MemFreeHost);
-  NEED(MemcpyHtoD); NEED(MemcpyDtoH); NEED(MemcpyDtoD);
+  NEED(MemcpyHtoD); NEED(MemcpyDtoH); NEED(MemcpyHtoDAsync); NEED(MemcpyDtoHAsync); NEED(MemcpyDtoD);
   NEED(MemGetAllocationGranularity); NEED(MemAddressReserve); NEED(MemAddressFree); NEED(MemUnmap);
   NEED(MemCreate); NEED(MemRelease); NEED(MemMap); NEED(MemSetAccess);
   NEED(MemExportToShareableHandle); NEED(MemImportFromShareableHandle);
@@ -67,9 +68,14 @@ cu::Api look_up_functions(void* library) {
 
 const cu::Api& load_driver() {
   if (const cu::Api* api = loaded.load(std::memory_order_acquire)) return *api;
+  try {
+    load_front();
+  } catch (const Error&) {  // Only install() needs it, and will say that it comes too late.
+  }
   void* library = dlopen(kDriverLibrary, RTLD_NOW);
   if (!library) unusable("No NVIDIA driver could be loaded (", dlerror(), ").");
-  const cu::Api api = look_up_functions(library);
+  void* next = next_driver();
+  const cu::Api api = look_up_functions(next ? next : library);
   const std::lock_guard lock(registry_mutex());
   if (!loaded) loaded = new cu::Api(api);
   return *loaded;

@@ -40,6 +40,8 @@ struct Api {
   Call<void*> MemFreeHost;
   Call<Address, const void*, std::size_t> MemcpyHtoD;
   Call<void*, Address, std::size_t> MemcpyDtoH;
+  Call<Address, const void*, std::size_t, Stream> MemcpyHtoDAsync;
+  Call<void*, Address, std::size_t, Stream> MemcpyDtoHAsync;
   Call<Address, Address, std::size_t> MemcpyDtoD;
 
   Call<std::size_t*, const AllocationProperties*, int> MemGetAllocationGranularity;
@@ -73,7 +75,8 @@ struct Api {
 
 inline constexpr const char* kDriverLibrary = "libcuda.so.1";
 
-// Loads the driver without starting it. Throws OAKUM_NO_DEVICE with the reason.
+// Loads the driver without starting it, and behind the front if nothing else has loaded it yet.
+// Throws OAKUM_NO_DEVICE with the reason.
 const cu::Api& load_driver();
 // Loads and starts it, and returns how many GPUs it sees.
 int start_driver();

@@ -1,4 +1,4 @@
-// oakum-probe: starts the driver and describes it, for a process that must not start it itself.
+// oakum-probe locate|describe: loads or starts the driver, for a process that must not do so itself.
 #include <unistd.h>
 
 #include <csignal>
@@ -6,10 +6,14 @@
 
 #include "driver/description.hpp"
 
-int main() {
+int main(int count, char** arguments) {
   std::signal(SIGINT, SIG_IGN);  // Ctrl-C reaches the whole group, and would look like a broken driver.
-  const oakum::DriverDescription description = oakum::describe_driver_here();
-  std::printf("%d %s\n", description.gpu_count, description.json.c_str());
+  if (count > 1 && arguments[1] == std::string("locate")) {
+    std::printf("%s%c", oakum::locate_driver_here().c_str(), 0);
+  } else {
+    const oakum::DriverDescription description = oakum::describe_driver_here();
+    std::printf("%d %s%c", description.gpu_count, description.json.c_str(), 0);
+  }
   std::fflush(stdout);
   _exit(0);  // The parent is waiting, and the driver's orderly shutdown is slow.
 }

@@ -57,7 +57,7 @@ void Extents::add_spare(Extent extent) {
 
 void Extents::release_spare(Spares::iterator spare) {
   const auto [size, memory] = *spare;
-  backend_.release(memory);
+  backend_.release(memory, size);
   spares_.erase(spare);
   spare_bytes_ -= size;
   supply_.held -= size;
@@ -79,10 +79,11 @@ std::optional<std::size_t> Extents::fill(Claims& site, Plan plan) {
       spare_bytes_ -= spare->first;
       spares_.erase(spare);
     } else {
-      const std::size_t size = std::min(rest.size, plan.largest_extent);
+      std::size_t size = std::min(rest.size, plan.largest_extent);
       // Any spares that are left are too long for the gap, so one is traded for shorter ones.
       while (supply_.held + size > held_before + plan.room && !spares_.empty())
         release_spare(spares_.begin());
+      size = backend_.shorten(size);
       asked_for = supply_.held + size;
       const std::optional<Backend::Physical> memory = backend_.create(size);
       if (!memory) return false;
@@ -126,7 +127,7 @@ void Extents::undo(const std::vector<Placed>& placed, std::size_t held_before) {
   for (const Placed& extent : placed) {
     if (extent.is_mapped) quietly([&] { backend_.unmap(extent.range); });
     if (extent.is_new && supply_.held > held_before) {
-      quietly([&] { backend_.release(extent.memory); });
+      quietly([&] { backend_.release(extent.memory, extent.range.size); });
       supply_.held -= extent.range.size;
     } else {
       add_spare({extent.range.size, extent.memory});
@@ -134,7 +135,7 @@ void Extents::undo(const std::vector<Placed>& placed, std::size_t held_before) {
   }
 }
 
-void Extents::check(std::vector<Range> ranges) const {
+void Extents::check(std::vector<Range> blocks) const {
   const auto joined = [](std::vector<Range>& parts) {
     std::ranges::sort(parts, {}, &Range::address);
     std::vector<std::pair<std::uintptr_t, std::uintptr_t>> runs;
@@ -144,9 +145,8 @@ void Extents::check(std::vector<Range> ranges) const {
     }
     return runs;
   };
-  std::vector<Range> extents;
-  for (const auto& [address, extent] : mapped_) extents.push_back({address, extent.size});
-  if (joined(ranges) != joined(extents)) {
+  std::vector<Range> extents = ranges();
+  if (joined(blocks) != joined(extents)) {
     fail(OAKUM_DRIVER_ERROR, kNoParticularDevice,
          "The pool is corrupt: blocks and extents cover different addresses.");
   }

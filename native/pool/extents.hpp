@@ -32,13 +32,22 @@ class Extents {
   std::optional<std::size_t> fill(Claims& site, Plan plan);
   void release_spares(std::size_t longer_than = 0);
 
-  // Throws unless `ranges` are exactly what is mapped.
-  void check(std::vector<Range> ranges) const;
+  std::vector<Range> ranges() const;
+  // Gives all memory back, and remembers where it was.
+  void park();
+  // Puts new memory there. False if the backend runs out.
+  bool bring_back();
+  void end_parking() { parked_ = false; }
+  bool is_parked() const { return parked_; }
+
+  // Throws unless `blocks` are exactly what is mapped.
+  void check(std::vector<Range> blocks) const;
 
  private:
   struct Extent {
     std::size_t size;
     Backend::Physical memory;
+    bool present = true;
   };
   using Spares = std::multimap<std::size_t, Backend::Physical>;
   struct Placed {
@@ -56,6 +65,7 @@ class Extents {
   std::map<std::uintptr_t, Extent> mapped_;
   Spares spares_;
   std::size_t spare_bytes_ = 0;
+  bool parked_ = false;
 };
 
 }  // namespace oakum

@@ -1,82 +1,130 @@
-#include "pool/backend.hpp"
+#include "pool/gpu_backend.hpp"
+
+#include "core/error.hpp"
+#include "core/text.hpp"
 
 namespace oakum {
-namespace {
 
-class GpuBackend final : public Backend {
- public:
-  explicit GpuBackend(Context& context) : context_(context), api_(context.api) {
-    const DriverVisit visit(context.index);
-    properties_.type = cu::kAllocationTypePinned;
-    properties_.location = {cu::kLocationTypeDevice, context.device};
-    int supported = 0;
-    context.check(api_.DeviceGetAttribute(&supported, cu::kAttributeVirtualMemoryManagement, context.device),
-                  "cuDeviceGetAttribute");
-    has_pages = supported;
-    total = context.total;
-    page = 2 << 20;
-    if (has_pages) {
-      context.check(api_.MemGetAllocationGranularity(&page, &properties_, cu::kGranularityMinimum),
-                    "cuMemGetAllocationGranularity");
-    }
+GpuBackend::GpuBackend(Context& context, Meter& meter) : context_(context), api_(context.api), meter_(meter) {
+  const DriverVisit visit(context.index);
+  properties_.type = cu::kAllocationTypePinned;
+  properties_.location = {cu::kLocationTypeDevice, context.device};
+  int supported = 0;
+  context.check(api_.DeviceGetAttribute(&supported, cu::kAttributeVirtualMemoryManagement, context.device),
+                "cuDeviceGetAttribute");
+  has_pages = supported;
+  total = context.total;
+  page = 2 * kMiB;
+  if (has_pages) {
+    context.check(api_.MemGetAllocationGranularity(&page, &properties_, cu::kGranularityMinimum),
+                  "cuMemGetAllocationGranularity");
   }
+}
 
-  std::size_t free_bytes() override {
-    std::size_t free = 0, whole = 0;
-    context_.check(api_.MemGetInfo(&free, &whole), "cuMemGetInfo");
-    return free;
+bool GpuBackend::fitted(cu::Result result, const char* call) {
+  if (result != cu::kOutOfMemory) context_.check(result, call);
+  return result == cu::kSuccess;
+}
+
+template <typename Call>
+bool GpuBackend::metered(std::size_t size, const char* name, Call call) {
+  if (!meter_.charge_pool(size)) return false;
+  const cu::Result result = call();
+  if (result != cu::kSuccess) meter_.refund_pool(size);
+  return fitted(result, name);
+}
+
+std::size_t GpuBackend::free_bytes() {
+  std::size_t free = 0, whole = 0;
+  context_.check(api_.MemGetInfo(&free, &whole), "cuMemGetInfo");
+  return free;
+}
+
+std::optional<std::uintptr_t> GpuBackend::allocate(std::size_t size) {
+  cu::Address address = 0;
+  if (!metered(size, "cuMemAlloc", [&] { return api_.MemAlloc(&address, size); })) return {};
+  return address;
+}
+
+void GpuBackend::free(Range range) {
+  context_.check(api_.MemFree(range.address), "cuMemFree");
+  meter_.refund_pool(range.size);
+}
+
+std::optional<std::uintptr_t> GpuBackend::reserve(std::size_t size) {
+  cu::Address address = 0;
+  if (!fitted(api_.MemAddressReserve(&address, size, page, 0, 0), "cuMemAddressReserve")) return {};
+  return address;
+}
+
+void GpuBackend::unreserve(Range range) {
+  context_.check(api_.MemAddressFree(range.address, range.size), "cuMemAddressFree");
+}
+
+std::optional<Backend::Physical> GpuBackend::create(std::size_t size) {
+  cu::Allocation memory = 0;
+  if (!metered(size, "cuMemCreate", [&] { return api_.MemCreate(&memory, size, &properties_, 0); }))
+    return {};
+  return memory;
+}
+
+void GpuBackend::release(Physical memory, std::size_t size) {
+  context_.check(api_.MemRelease(memory), "cuMemRelease");
+  meter_.refund_pool(size);
+}
+
+// Page tables take GPU memory too, so either step can run out.
+bool GpuBackend::map(Range range, Physical memory) {
+  if (!fitted(api_.MemMap(range.address, range.size, 0, memory, 0), "cuMemMap")) return false;
+  const cu::AccessDescription access{properties_.location, cu::kAccessReadWrite};
+  const cu::Result result = api_.MemSetAccess(range.address, range.size, &access, 1);
+  result == cu::kSuccess ? open_to_peers(range) : void(api_.MemUnmap(range.address, range.size));
+  return fitted(result, "cuMemSetAccess");
+}
+
+// A refusal means that those two GPUs cannot reach each other, which their libraries find out for themselves.
+void GpuBackend::open_to_peers(Range range) {
+  for (const int peer : peers_) {
+    const cu::AccessDescription access{{cu::kLocationTypeDevice, peer}, cu::kAccessReadWrite};
+    api_.MemSetAccess(range.address, range.size, &access, 1);
   }
+}
 
-  std::optional<std::uintptr_t> allocate(std::size_t size) override {
-    cu::Address address = 0;
-    if (!fitted(api_.MemAlloc(&address, size), "cuMemAlloc")) return {};
-    return address;
+void GpuBackend::unmap(Range range) {
+  context_.check(api_.MemUnmap(range.address, range.size), "cuMemUnmap");
+}
+
+SpillBackend::SpillBackend(Context& context, Meter& meter) : GpuBackend(context, meter) {
+  total += host_backend()->total;
+}
+
+std::size_t SpillBackend::shorten(std::size_t size) {
+  const std::size_t left = on_gpu();
+  return left ? std::min(size, left) : size;
+}
+
+std::optional<Backend::Physical> SpillBackend::create(std::size_t size) {
+  if (const auto memory = GpuBackend::create(size)) return memory;
+  if (on_host + size > budget || size > host_backend()->free_bytes()) return {};
+  int node = 0;
+  if (api_.DeviceGetAttribute(&node, cu::kAttributeHostNumaId, context_.device) != cu::kSuccess) {
+    fail(OAKUM_UNAVAILABLE, context_.index, "spill needs a driver for CUDA 12.2 or later, to give ",
+         device_name(context_.index), " pages of host memory.");
   }
+  cu::AllocationProperties properties = properties_;
+  properties.location = {cu::kLocationTypeHostNuma, std::max(node, 0)};
+  cu::Allocation memory = 0;
+  if (!fitted(api_.MemCreate(&memory, size, &properties, 0), "cuMemCreate of host pages")) return {};
+  host_pages_.insert(memory);
+  on_host += size;
+  return memory;
+}
 
-  void free(std::uintptr_t address) override { context_.check(api_.MemFree(address), "cuMemFree"); }
-
-  std::optional<std::uintptr_t> reserve(std::size_t size) override {
-    cu::Address address = 0;
-    if (!fitted(api_.MemAddressReserve(&address, size, page, 0, 0), "cuMemAddressReserve")) return {};
-    return address;
-  }
-
-  void unreserve(Range range) override {
-    context_.check(api_.MemAddressFree(range.address, range.size), "cuMemAddressFree");
-  }
-
-  std::optional<Physical> create(std::size_t size) override {
-    cu::Allocation memory = 0;
-    if (!fitted(api_.MemCreate(&memory, size, &properties_, 0), "cuMemCreate")) return {};
-    return memory;
-  }
-
-  void release(Physical memory) override { context_.check(api_.MemRelease(memory), "cuMemRelease"); }
-
-  // Page tables take GPU memory too, so either step can run out.
-  bool map(Range range, Physical memory) override {
-    if (!fitted(api_.MemMap(range.address, range.size, 0, memory, 0), "cuMemMap")) return false;
-    const cu::AccessDescription access{properties_.location, cu::kAccessReadWrite};
-    const cu::Result result = api_.MemSetAccess(range.address, range.size, &access, 1);
-    if (result != cu::kSuccess) api_.MemUnmap(range.address, range.size);
-    return fitted(result, "cuMemSetAccess");
-  }
-
-  void unmap(Range range) override { context_.check(api_.MemUnmap(range.address, range.size), "cuMemUnmap"); }
-
- private:
-  bool fitted(cu::Result result, const char* call) {
-    if (result != cu::kOutOfMemory) context_.check(result, call);
-    return result == cu::kSuccess;
-  }
-
-  Context& context_;
-  const cu::Api& api_;
-  cu::AllocationProperties properties_{};
-};
-
-}  // namespace
-
-std::unique_ptr<Backend> gpu_backend(Context& context) { return std::make_unique<GpuBackend>(context); }
+void SpillBackend::release(Physical memory, std::size_t size) {
+  if (!host_pages_.contains(memory)) return GpuBackend::release(memory, size);
+  context_.check(api_.MemRelease(memory), "cuMemRelease");
+  host_pages_.erase(memory);
+  on_host -= size;
+}
 
 }  // namespace oakum

@@ -33,7 +33,7 @@ class HostBackend : public Backend {
     return reinterpret_cast<std::uintptr_t>(memory);
   }
 
-  void free(std::uintptr_t address) override { std::free(reinterpret_cast<void*>(address)); }
+  void free(Range range) override { std::free(start(range)); }
 
   std::optional<std::uintptr_t> reserve(std::size_t size) override {
     void* memory = mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -43,7 +43,7 @@ class HostBackend : public Backend {
 
   void unreserve(Range range) override { munmap(start(range), range.size); }
   std::optional<Physical> create(std::size_t) override { return 0; }
-  void release(Physical) override {}
+  void release(Physical, std::size_t) override {}
   bool map(Range range, Physical) override {
     return mprotect(start(range), range.size, PROT_READ | PROT_WRITE) == 0;
   }
@@ -55,7 +55,6 @@ class HostBackend : public Backend {
   // The kernel would promise it anyway, and kill the process when it is written.
   std::size_t free_bytes_if_large(std::size_t size) { return size < 16 * kMiB ? kUnlimited : free_bytes(); }
 
- private:
   static void* start(Range range) { return reinterpret_cast<void*>(range.address); }
 };
 
@@ -72,9 +71,7 @@ class PinnedBackend final : public HostBackend {
     return reinterpret_cast<std::uintptr_t>(memory);
   }
 
-  void free(std::uintptr_t address) override {
-    context_.check(context_.api.MemFreeHost(reinterpret_cast<void*>(address)), "cuMemFreeHost");
-  }
+  void free(Range range) override { context_.check(context_.api.MemFreeHost(start(range)), "cuMemFreeHost"); }
 
  private:
   Context& context_;

@@ -8,9 +8,7 @@ namespace {
 // Nobody tells us when a stream is destroyed, so beyond this many, an idle stream gives up its lane.
 constexpr std::ptrdiff_t kMostStreamLanes = 64;
 
-bool serves_a_stream(const Lane* lane) {
-  return lane->key != kNoKey && lane->key != kLegacyKey && !lane->graph;
-}
+bool serves_a_stream(const Lane* lane) { return lane->key < kQuietKey && !lane->graph; }
 
 }  // namespace
 
@@ -54,8 +52,8 @@ void LaneTable::retire(Lane& lane) {
 void LaneTable::retire_finished(const StreamIdentity& newcomer) {
   for (Lane* lane : lanes_) {
     // A known handle with a new id means that the old stream was destroyed.
-    const bool replaced =
-        lane->handle == newcomer.handle && !newcomer.graph && !is_per_thread(newcomer.handle);
+    const bool replaced = newcomer.handle && lane->handle == newcomer.handle && !newcomer.graph &&
+                          !is_per_thread(newcomer.handle);
     if (lane->graph ? !lane->is_frozen() : replaced) retire(*lane);
   }
   if (std::ranges::count_if(lanes_, serves_a_stream) < kMostStreamLanes) return;

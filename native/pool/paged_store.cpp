@@ -39,6 +39,7 @@ Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
   Lane& lane = request.lane;
   std::size_t most_held = kUnlimited;  // Falls when the backend grants less than it called free.
   for (int round = 0; round < kMostRounds; ++round) {
+    if (extents.is_parked()) return {Outcome::kLaneChanged};  // Our caller wakes it, and comes again.
     const bool has_deferred = supply_.collect_deferred();
     Step step = Step::kAgain;
     {
@@ -116,8 +117,8 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
 
 PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t most_held) {
   const std::size_t page = supply_.backend.page, held = supply_.held, free = supply_.backend.free_bytes();
-  const std::size_t at_all =
-      round_down(std::min(free, excess(std::min(supply_.limit(), most_held), held)), page);
+  const std::size_t at_all = round_down(
+      std::min({free, supply_.backend.headroom(), excess(std::min(supply_.limit(), most_held), held)}), page);
   // By default 5% of what this pool could have, so that a card which others have filled does not make it
   // thrash.
   const auto& reserve = supply_.settings.reserve;
@@ -179,6 +180,7 @@ Outcome PagedStore::borrow(const Request& request, SlowPath& path) {
 }
 
 void PagedStore::release_idle(SlowPath& path) {
+  if (extents.is_parked()) return;
   {
     Claims idle;
     extents.claim_idle(idle, kUnlimited, !supply_.timeline.can_wait(), nullptr);

@@ -138,7 +138,7 @@ void PlainStore::release_idle(SlowPath& path) {
   for (; !idle.empty(); idle.pop_back()) {
     Block* block = idle.back();
     if (block->size != 0) {
-      path.unlocked([&, address = block->address] { supply_.backend.free(address); });
+      path.unlocked([&, range = Range{block->address, block->size}] { supply_.backend.free(range); });
     }
     const std::lock_guard lock(Lane::of(block).lock);
     blocks_ -= block->size != 0;
@@ -157,6 +157,7 @@ void PlainStore::forget_everything() {
     lane->records.for_each([&](Block& block) {
       if (block.state == Block::kUnused || block.home != kPlain) return;
       supply_.held -= block.size;
+      supply_.backend.forget(block.size);
       lane->backed -= block.size;
       lane->used -= block.state == Block::kLive ? block.size : 0;
       block.size = 0;

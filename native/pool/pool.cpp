@@ -23,13 +23,6 @@ RecentRoute& recent_slot(StreamKey key) { return recent_routes[key % std::size(r
 
 [[noreturn]] void refuse_freed_block() { refuse("This block has already been freed."); }
 
-void check_backend(int device, const Backend& backend, const Settings& settings) {
-  if (settings.pool == PoolKind::kPaged && !backend.has_pages) {
-    refuse("pool cannot be \"paged\" on ", device_name(device),
-           ", which has no virtual memory management. Use \"naive\" or \"round\".");
-  }
-}
-
 }  // namespace
 
 // The GPU's context, if there is a GPU.
@@ -52,14 +45,16 @@ Pool::Pool(int device_, std::unique_ptr<Backend> backend, Gpu* gpu_)
       lanes_(*this, timeline_, backend_->page),
       supply_{*backend_, timeline_, lanes_} {}
 
-Settings Pool::settings_for(int device, const Backend& backend, const Gpu* gpu) {
-  if (gpu && device == OAKUM_CPU) return {.pool = PoolKind::kRound, .limit{}, .reserve{}};
-  const Settings settings = settings_of(device);
-  check_backend(device, backend, settings);
-  return settings;
+void Pool::check_settings(const Settings& settings) const {
+  if (backend_->has_pages) return;
+  if (settings.pool == PoolKind::kPaged) {
+    refuse("pool cannot be \"paged\" on ", device_name(device),
+           ", which has no virtual memory management. Use \"naive\" or \"round\".");
+  }
+  if (settings.spill && settings.spill->of(backend_->total) > 0) {
+    refuse("spill must be 0 on ", device_name(device), ", which has no virtual memory management.");
+  }
 }
-
-void Pool::check_settings(const Settings& settings) const { check_backend(device, *backend_, settings); }
 
 bool Pool::adopt(const Settings& settings) {
   const std::lock_guard lock(supply_.mutex);
@@ -107,31 +102,42 @@ Pool::Route Pool::route_to(void* stream) {
 
 oakum_block Pool::allocate(std::size_t size, void* stream) {
   const Session session(*this);
-  StreamIdentity identity = identify(stream);
+  const StreamIdentity identity = identify(stream);
   if (size == 0) return {};
-  if (size > backend_->total) fail_for_memory(size);
-  if (gpu && alerted()) gpu->captures.in_progress();  // Clears the alert once a capture has ended.
+  if (!is_pinned()) return allocate_for(size, identity);
   // Any stream may copy to or from pinned memory, and so may the host. It has one lane, and is always shared.
-  const StreamIdentity given = is_pinned() ? std::exchange(identity, {}) : identity;
+  const oakum_block block = allocate_for(size, {});
+  if (identity.graph) record_stream(block, stream);
+  return block;
+}
 
-  for (bool made_room = false;;) {
-    Lane& lane = lanes_.lane_for(identity);
+oakum_block Pool::allocate_for(std::size_t size, const StreamIdentity& stream) {
+  std::optional<oakum_block> block = allocate_if_possible(size, stream);
+  if (!block && keeper) block = keeper->rescue(size, stream);
+  if (!block) fail_for_memory(size);
+  return *block;
+}
+
+std::optional<oakum_block> Pool::allocate_if_possible(std::size_t size, const StreamIdentity& stream) {
+  if (size > backend_->total) return {};
+  if (gpu && alerted()) gpu->captures.in_progress();  // Clears the alert once a capture has ended.
+  for (;;) {
+    wake_if_asleep();
+    Lane& lane = lanes_.lane_for(stream);
     if (gpu && alerted()) {
       const std::lock_guard lock(lane.lock);
       const std::uint64_t captures = gpu->captures.count();
       if (std::exchange(lane.captures_seen, captures) != captures) lane.serial_at_capture = lane.serial;
     }
-    if (!identity.graph) recent_slot(identity.key) = {this, {&lane, identity.key}};
-    const Outcome outcome = allocate_in(lane, identity.key, size);
-    if (outcome.verdict == Outcome::kServed) {
-      if (is_pinned() && given.graph) record_stream(outcome.block, stream);
-      return outcome.block;
-    }
-    if (outcome.verdict == Outcome::kLaneChanged) continue;
-    const bool card_is_short = backend_->free_bytes() < size + backend_->page;  // Else the limit is.
-    if (std::exchange(made_room, true) || !card_is_short || !make_room || !make_room(device))
-      fail_for_memory(size);
+    if (!stream.graph) recent_slot(stream.key) = {this, {&lane, stream.key}};
+    const Outcome outcome = allocate_in(lane, stream.key, size);
+    if (outcome.verdict == Outcome::kServed) return outcome.block;
+    if (outcome.verdict == Outcome::kNoMemory) return {};
   }
+}
+
+void Pool::wake_if_asleep() {
+  if (keeper && (alerts_ & Context::kAsleep)) keeper->wake();
 }
 
 Outcome Pool::allocate_in(Lane& lane, StreamKey key, std::size_t size) {
@@ -174,35 +180,17 @@ void Pool::tidy() {
   graph_holds_.collect(timeline_);
 }
 
-void Pool::fail_for_memory(std::size_t size) {
-  std::unique_lock lock(supply_.mutex);
-  const std::size_t limit = supply_.limit();
-  const std::size_t rounded = size > backend_->total      ? size
-                              : kind_ == PoolKind::kPaged ? round_up(size, backend_->page)
-                                                          : size_class(kind_, supply_.settings, size);
-  lock.unlock();
-  const std::string what = join("Cannot allocate ", format_size(size),
-                                is_pinned() ? " of pinned host memory" : "", " on ", device_name(device));
-  if (rounded > std::min(limit, backend_->total)) {
-    const std::string rounding =
-        size > std::min(limit, backend_->total) ? "" : join(", rounded up to ", format_size(rounded));
-    if (limit < backend_->total) {
-      fail(OAKUM_TOO_LARGE, device, what, rounding, ": its limit is ", format_size(limit),
-           ". Ask for less, or raise the limit.");
-    }
-    fail(OAKUM_TOO_LARGE, device, what, rounding, ": it has ", format_size(backend_->total),
-         " in all. Ask for less.");
+void Pool::free_quiet(const oakum_block& freed) {
+  Block* block = static_cast<Block*>(freed.opaque);
+  Lane& lane = Lane::of(block);
+  std::unique_lock lock(lane.lock);
+  if (is_live(freed) && lane.is_own(block)) {
+    lane.used -= block->size;
+    block->stamp = 0;
+    return lane.put(block);
   }
-  const Figures now = figures();
-  const std::size_t free = backend_->free_bytes();
-  const bool limited = excess(limit, now.used + now.cached) < free;
-  fail(OAKUM_OUT_OF_MEMORY, device, what, ": ", format_size(now.used), " is in use",
-       limited
-           ? join(" under a limit of ", format_size(limit))
-           : join(" in the pool, and ", format_size(free), " of ", format_size(backend_->total), " is free"),
-       now.cached ? join(", with ", format_size(now.cached), " cached that cannot serve it") : "",
-       timeline_.can_wait() ? "" : " while a CUDA graph is being captured",
-       limited ? ". Free some memory, or raise the limit." : ". Free some memory, or ask for less.");
+  lock.unlock();
+  free(freed);
 }
 
 void Pool::free(const oakum_block& freed) {
@@ -270,6 +258,7 @@ bool Pool::check_usable(const oakum_block& live) {
   Lane& lane = Lane::of(block);
   Pool& pool = lane.pool;
   const Session session(pool);
+  pool.wake_if_asleep();
   const std::lock_guard supply_lock(pool.supply_.mutex);
   pool.tidy();
   const std::lock_guard lock(lane.lock);
@@ -307,6 +296,14 @@ std::size_t Pool::empty_cache() {
   const std::size_t before = supply_.released;
   release_idle(path);
   return supply_.released - before;
+}
+
+void Pool::add_peer(int peer) {
+  std::optional<Context::Scope> scope;
+  std::unique_lock lock(supply_.mutex);
+  if (!backend_->add_peer(peer) || paged_.extents.empty() || paged_.extents.is_parked()) return;
+  scope.emplace(gpu->context);  // Only now, since it would make a context for a pool that has had none.
+  for (const Range& range : paged_.extents.ranges()) backend_->open_to_peers(range);
 }
 
 Pool::Figures Pool::figures() {

@@ -4,6 +4,8 @@
 // methods without `try_` do the whole job, and may wait for the device.
 #pragma once
 
+#include <functional>
+
 #include "pool/graph_holds.hpp"
 #include "pool/paged_store.hpp"
 #include "pool/plain_store.hpp"
@@ -20,6 +22,15 @@ class Pool {
   struct Route {
     Lane* lane = nullptr;
     StreamKey key = kNoKey;
+  };
+
+  // Knows what else there is on a GPU.
+  struct Keeper {
+    virtual ~Keeper() = default;
+    virtual void wake() = 0;
+    // A last resort, for a request that the pool has refused.
+    virtual std::optional<oakum_block> rescue(std::size_t size, const StreamIdentity& stream) = 0;
+    virtual std::size_t spill_budget() = 0;
   };
 
   // `gpu` is the one whose work may touch the memory, if any. `device` is where the memory is.
@@ -68,6 +79,13 @@ class Pool {
 
   // A size of 0 gives a null block, which needs no freeing.
   oakum_block allocate(std::size_t size, void* stream);
+  // Needs a Context::Scope, as do the streams' identities.
+  oakum_block allocate_for(std::size_t size, const StreamIdentity& stream);
+  // The same, but it neither asks its keeper for help nor throws for lack of memory.
+  std::optional<oakum_block> allocate_if_possible(std::size_t size, const StreamIdentity& stream);
+  // For a block of kQuietKey, when all work on the GPU has finished.
+  static void free_quiet(const oakum_block& freed);
+  Route quiet_route() { return {&lanes_.lane_for({kQuietKey, nullptr, nullptr}), kQuietKey}; }
   // Throws only for a block that is not live.
   static void free(const oakum_block& freed);
   // No lane for a stream that is being captured.
@@ -82,8 +100,7 @@ class Pool {
 
   // Returns the bytes released. During a graph capture, only those that need no waiting.
   std::size_t empty_cache();
-  // Those that a new pool starts with. Throws if it could not work with them.
-  static Settings settings_for(int device, const Backend& backend, const Gpu* gpu);
+  // Throws if it could not work with them.
   void check_settings(const Settings& settings) const;
   // Returns whether the cache should now be emptied.
   bool adopt(const Settings& settings);
@@ -95,14 +112,21 @@ class Pool {
   // Throws if an invariant is broken.
   void check();
 
+  // Gives back the memory behind every paged block, once `save` has copied it.
+  void park(const std::function<void(const std::vector<Range>&)>& save);
+  // False, and still parked, if there is no room.
+  bool unpark(const std::function<void()>& restore);
+  // Lets another GPU's kernels use this pool's pages.
+  void add_peer(int peer);
+  std::size_t held() const { return supply_.held; }
+
   // Around fork, for a pool that the child may use.
   void lock_everything();
   void unlock_everything(bool in_child);
 
   const int device;
   Gpu* const gpu;
-  // Frees what else this process can spare on the device, as a last resort. Returns whether there was any.
-  bool (*make_room)(int device) = nullptr;
+  Keeper* keeper = nullptr;
 
  private:
   class Session;
@@ -117,6 +141,7 @@ class Pool {
 
   Route recent_route(void* stream);
   StreamIdentity identify(void* stream);
+  void wake_if_asleep();
   Outcome allocate_in(Lane& lane, StreamKey key, std::size_t size);
   void release_idle(SlowPath& path);
   void tidy();

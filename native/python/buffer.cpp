@@ -1,5 +1,6 @@
 #include "python/buffer.hpp"
 
+#include <bitset>
 #include <cstring>
 
 #include "api/thread_device.hpp"
@@ -32,6 +33,18 @@ Pool& pinned_pool_for(int device) {
   if (device == OAKUM_CPU) device = device_index(nullptr);
   if (device == OAKUM_CPU) device = without_gil(settled_default_device);
   return device < 0 ? pool_at(OAKUM_CPU) : *without_gil([&] { return &pinned_pool_of(device); });
+}
+
+// A framework enables peer access by itself, and that does not reach the pool's pages. So the GPUs on which
+// it allocates may all use each other's.
+std::bitset<kMaxGpus> framework_gpus;
+
+void connect_peers(int index, std::bitset<kMaxGpus> others) {
+  for (int other = 0; other < kMaxGpus; ++other) {
+    if (!others[other]) continue;
+    memory_of(index).add_peer(other);
+    memory_of(other).add_peer(index);
+  }
 }
 
 std::size_t size_of(PyObject* value) {
@@ -183,6 +196,11 @@ void bind_buffer(nb::module_& module) {
   module.attr("allocate") =
       nb::steal(PyCFunction_NewEx(&allocate_definition, nullptr, nb::str("oakum").ptr()));
   module.def("allocate_at", [](std::size_t size, int index, std::uintptr_t stream) {
+    if (index != OAKUM_CPU && !framework_gpus.test(index)) {
+      const auto others = framework_gpus;
+      framework_gpus.set(index);
+      without_gil([&] { connect_peers(index, others); });
+    }
     return nb::steal(new_buffer(pool_at(index), size, reinterpret_cast<void*>(stream)));
   });
 }

@@ -155,6 +155,7 @@ NB_MODULE(_native, module) {
   bind_memory(module);
   bind_buffer(module);
   bind_handles(module);
+  bind_front(module);
   bind_sharing(module);
 
   Py_AtExit(oakum::close_driver);

@@ -3,7 +3,7 @@ foreach(name c_interface threads)
   add_executable(test_${name} test_${name}.cpp)
   target_compile_options(test_${name} PRIVATE ${OAKUM_WARNINGS})
   target_link_libraries(test_${name} PRIVATE oakum Threads::Threads ${CMAKE_DL_LIBS})
-  add_dependencies(test_${name} oakum_simulator oakum_simulator_cublas oakum-probe)
+  add_dependencies(test_${name} oakum_simulator oakum_simulator_cublas oakum-probe oakum-front)
 endforeach()
 
 function(oakum_test name)

@@ -5,7 +5,7 @@ It raises the classes of ``oakum.core.errors``, and ``ValueError`` for bad input
 
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any, final
+from typing import Any, Literal, final
 
 from oakum.devices.device import Device
 
@@ -117,6 +117,30 @@ def empty_cache(index: int) -> int:
 
 def check_pool(index: int) -> None:
     """Raises if one of the pool's invariants is broken."""
+
+# Other libraries, spill and sleep
+
+def take_charge(adopt: bool) -> Literal["done", "no_driver", "too_late"]:
+    """Loads the front, and holds other libraries to ``limit``. Starts nothing. Adoption never ends."""
+
+def front_mode() -> Literal["absent", "inert", "count", "adopt"]: ...
+def make_front_folder() -> str | None:
+    """A new private folder to put first on ``LD_LIBRARY_PATH``, for the caller to remove."""
+
+def holders(index: int) -> list[tuple[str, str, bool, int, int]]:
+    """This process's ``(GPU's UUID, holder, from the pool, bytes, peak)``. The holder ``""`` is the total."""
+
+def read_ledger(path: str) -> list[tuple[str, str, bool, int, int]]:
+    """The same, over all the processes whose ``OAKUM_LEDGER`` is that file."""
+
+def spilled_memory(index: int) -> int: ...
+def sleep(index: int) -> tuple[int, int]:
+    """The bytes parked, and the counted bytes that could not be."""
+
+def wake(index: int) -> int: ...
+def is_asleep(index: int) -> bool: ...
+def send_notices_to(descriptor: int) -> None:
+    """The core writes a line of JSON there for each thing that it does unasked. -1 sends them to stderr."""
 
 # Handles
 

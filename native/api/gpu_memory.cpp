@@ -1,0 +1,79 @@
+#include "api/gpu_memory.hpp"
+
+#include "api/sleep.hpp"
+#include "driver/description.hpp"
+#include "handles/library.hpp"
+
+namespace oakum {
+namespace {
+
+std::string uuid_of(Context& context) {
+  const DriverVisit visit(context.index);
+  cu::Uuid uuid{};
+  context.check(context.api.DeviceGetUuid(&uuid, context.device), "cuDeviceGetUuid");
+  return uuid_text(uuid);
+}
+
+}  // namespace
+
+GpuMemory::GpuMemory(Gpu& gpu)
+    : meter(uuid_of(gpu.context)),
+      pool(gpu.context.index, std::make_unique<GpuBackend>(gpu.context, meter), &gpu) {
+  pool.keeper = this;
+}
+
+bool GpuMemory::adopt(const Settings& settings) {
+  pool.check_settings(settings);
+  const std::size_t total = pool.total_bytes();
+  const std::size_t budget = settings.spill ? settings.spill->of(total) : 0;
+  meter.limit = settings.limit ? settings.limit->of(total) : kUnlimited;
+  if (budget > 0 && !spill_) {
+    auto* made = new Spill(pool, meter);
+    made->pool.keeper = this;
+    for (const int peer : peers_) made->pool.add_peer(peer);
+    spill_ = made;
+  }
+  const bool less_may_spill = budget < spill_budget();
+  if (Spill* spill = spill_) spill->set_budget(budget);
+  return pool.adopt(settings) || less_may_spill;
+}
+
+std::vector<Pool*> GpuMemory::pools() {
+  Spill* spill = spill_;
+  return spill ? std::vector{&pool, &spill->pool} : std::vector{&pool};
+}
+
+void GpuMemory::add_peer(int peer) {
+  std::unique_lock lock(registry_mutex());
+  peers_.insert(peer);
+  lock.unlock();
+  for (Pool* each : pools()) each->add_peer(peer);
+}
+
+// The two pools peak at different times, so their sum is noted whenever a block spills or somebody asks.
+Pool::Figures GpuMemory::figures() {
+  const Pool::Figures own = pool.figures(), more = spill_ ? spill_.load()->pool.figures() : Pool::Figures{};
+  const std::size_t used = own.used + more.used;
+  for (std::size_t seen = joint_peak_; seen < used && !joint_peak_.compare_exchange_weak(seen, used);) {
+  }
+  return {used, own.cached + more.cached, std::max({own.peak, more.peak, joint_peak_.load()})};
+}
+
+std::size_t GpuMemory::spilled() { return spill_ ? spill_.load()->spilled() : 0; }
+std::size_t GpuMemory::spill_budget() { return spill_ ? spill_.load()->budget() : 0; }
+void GpuMemory::wake() { wake_unasked(pool.device); }
+
+std::optional<oakum_block> GpuMemory::rescue(std::size_t size, const StreamIdentity& stream) {
+  Spill* spill = spill_;
+  // Handles count towards no limit, so they only help when it is the card that is full.
+  const bool card_is_short = size <= pool.total_bytes() && pool.free_bytes() < size + 2 * kMiB;
+  bool made_room = card_is_short && HandleLibrary::destroy_idle(*pool.gpu);
+  made_room |= spill && spill->make_way(size);
+  if (const auto block = made_room ? pool.allocate_if_possible(size, stream) : std::nullopt) return block;
+  if (!spill || spill->budget() == 0) return {};
+  const std::optional<oakum_block> block = spill->allocate(size, stream);
+  figures();
+  return block;
+}
+
+}  // namespace oakum

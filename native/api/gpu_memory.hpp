@@ -1,0 +1,33 @@
+// All the memory that Oakum manages on one GPU: its meter, its pool, and the spill behind that.
+#pragma once
+
+#include "api/spill.hpp"
+
+namespace oakum {
+
+class GpuMemory final : public Pool::Keeper {
+ public:
+  // Hold the registry's mutex, as for `adopt`.
+  explicit GpuMemory(Gpu& gpu);
+
+  // Returns whether the caches should now be emptied.
+  bool adopt(const Settings& settings);
+  std::vector<Pool*> pools();
+  Pool::Figures figures();
+  std::size_t spilled();
+  void add_peer(int peer);
+
+  void wake() override;
+  std::optional<oakum_block> rescue(std::size_t size, const StreamIdentity& stream) override;
+  std::size_t spill_budget() override;
+
+  Meter meter;
+  Pool pool;
+
+ private:
+  std::atomic<Spill*> spill_{nullptr};
+  std::atomic<std::size_t> joint_peak_{0};
+  std::set<int> peers_;
+};
+
+}  // namespace oakum

@@ -1,0 +1,89 @@
+#include "api/host_copy.hpp"
+
+#include <sched.h>
+#include <sys/mman.h>
+
+#include <cstring>
+#include <future>
+
+#include "core/error.hpp"
+
+namespace oakum {
+namespace {
+
+constexpr std::size_t kSlot = 2 * kMiB;  // One huge page, so that no two threads fault on the same.
+constexpr std::size_t kMostThreads = 16;
+
+std::size_t thread_count(std::size_t pieces) {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  return std::clamp<std::size_t>(std::min<std::size_t>(CPU_COUNT(&allowed), pieces), 1, kMostThreads);
+}
+
+}  // namespace
+
+HostCopy::HostCopy(Pool& pinned, std::vector<Range> ranges) : pinned_(pinned) {
+  for (const Range& range : ranges) {
+    for (std::size_t done = 0; done < range.size; done += kSlot) {
+      pieces_.push_back({{range.address + done, std::min(kSlot, range.size - done)}, size + done});
+    }
+    size += range.size;
+  }
+  const std::size_t available = host_backend()->free_bytes();
+  void* memory = size > available ? MAP_FAILED
+                                  : mmap(nullptr, size + kSlot, PROT_READ | PROT_WRITE,
+                                         MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (memory == MAP_FAILED) {
+    fail(OAKUM_OUT_OF_MEMORY, OAKUM_CPU, "Cannot park ", format_size(size), " of GPU memory: the host has ",
+         format_size(available), " available. Nothing was changed.");
+  }
+  madvise(memory, size + kSlot, MADV_HUGEPAGE);
+  madvise(memory, size + kSlot, MADV_DONTFORK);
+  memory_ = static_cast<std::byte*>(memory);
+}
+
+// Giving gigabytes back to the kernel can take as long as the copy did, and nobody needs to wait for it.
+HostCopy::~HostCopy() {
+  const auto unmap = [memory = memory_, bytes = size + kSlot] { munmap(memory, bytes); };
+  try {
+    size < kGiB ? unmap() : std::thread(unmap).detach();
+  } catch (const std::system_error&) {
+    unmap();
+  }
+}
+
+void HostCopy::transfer(bool to_host) {
+  const std::size_t count = thread_count(pieces_.size());
+  const oakum_block slots = pinned_.allocate(count * kSlot, nullptr);
+  const OnExit give_back([&] { Pool::free(slots); });
+  std::atomic<std::size_t> next{0};
+  std::vector<std::future<void>> helpers;
+  for (std::size_t number = 0; number < count; ++number) {
+    std::byte* slot = static_cast<std::byte*>(slots.ptr) + number * kSlot;
+    helpers.push_back(std::async([&, slot] { transfer_pieces(to_host, slot, next); }));
+  }
+  for (std::future<void>& helper : helpers) helper.get();
+}
+
+void HostCopy::transfer_pieces(bool to_host, std::byte* slot, std::atomic<std::size_t>& next) {
+  Context& context = pinned_.gpu->context;
+  const cu::Api& api = context.api;
+  const Context::Scope scope(context);
+  cu::Stream stream = nullptr;
+  context.check(api.StreamCreate(&stream, cu::kStreamNonBlocking), "cuStreamCreate");
+  const OnExit destroy([&] { api.StreamDestroy(stream); });
+  auto* const start =
+      reinterpret_cast<std::byte*>(round_up(reinterpret_cast<std::uintptr_t>(memory_), kSlot));
+
+  for (std::size_t at = next++; at < pieces_.size(); at = next++) {
+    const auto [range, offset] = pieces_[at];
+    if (!to_host) std::memcpy(slot, start + offset, range.size);
+    context.check(to_host ? api.MemcpyDtoHAsync(slot, range.address, range.size, stream)
+                          : api.MemcpyHtoDAsync(range.address, slot, range.size, stream),
+                  "A copy");
+    context.check(api.StreamSynchronize(stream), "cuStreamSynchronize");
+    if (to_host) std::memcpy(start + offset, slot, range.size);
+  }
+}
+
+}  // namespace oakum

@@ -1,0 +1,44 @@
+// Hooks for what happens to contexts: their end, and their access to each other's memory.
+#include "front/allocations.hpp"
+
+namespace oakum::front {
+namespace {
+
+template <typename Call, typename Follow>
+cu::Result followed(Call call, Follow follow) {
+  const auto body = [&] {
+    const cu::Result result = call();
+    if (result == cu::kSuccess) follow();
+    return result;
+  };
+  return hooked(body, call);
+}
+
+void recheck(cu::Device device) {
+  if (Gpu::if_known(device)) check_primary_context(device);
+}
+
+}  // namespace
+
+cu::Result cuCtxDestroy_v2(cu::Context context) {
+  return followed([&] { return NEXT(cuCtxDestroy_v2)(context); }, [&] { forget_context(context); });
+}
+
+cu::Result cuDevicePrimaryCtxReset_v2(cu::Device device) {
+  return followed([&] { return NEXT(cuDevicePrimaryCtxReset_v2)(device); }, [&] { recheck(device); });
+}
+
+cu::Result cuDevicePrimaryCtxRelease_v2(cu::Device device) {
+  return followed([&] { return NEXT(cuDevicePrimaryCtxRelease_v2)(device); }, [&] { recheck(device); });
+}
+
+// The driver's own grant covers plain allocations only.
+cu::Result cuCtxEnablePeerAccess(cu::Context peer, unsigned flags) {
+  return followed([&] { return NEXT(cuCtxEnablePeerAccess)(peer, flags); },
+                  [&] {
+                    const std::optional<int> reader = current_gpu(), owner = gpu_of(peer);
+                    if (reader && owner) memory_of(*owner).add_peer(*reader);
+                  });
+}
+
+}  // namespace oakum::front

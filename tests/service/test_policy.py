@@ -194,6 +194,14 @@ def test_a_limit_with_no_room_for_the_standby_says_so_and_the_worker_serves():
         assert (service(), service.health().state) == (40 * MIB, "degraded")
 
 
+@isolated
+def test_a_dead_context_outside_a_service_points_to_one():
+    quietly()
+    for attempt in (oakum.guard(lambda: die("fault")), lambda: oakum.allocate(64 * MIB), oakum.gpu().reset):
+        with raises(oakum.ContextLost, "Service"):
+            attempt()
+
+
 @isolated(gpus=3)
 @tidy
 def test_requests_spread_over_gpus_and_each_worker_touches_only_its_own():

@@ -53,7 +53,7 @@ def context_lost(name: str, policy: Policy, failure: Failure, *, ran: bool) -> C
     )
     return ContextLost(
         f"{name} {what} the context of {device} has faulted ({cause}). Nothing can repair it in this "
-        f"process: start a new one{advice}.",
+        f"process. Run the work in an oakum.Service, which starts a new one by itself{advice}.",
         device=device,
     )
 

@@ -43,7 +43,6 @@ inline constexpr int kAttributeManagedMemory = 83;
 inline constexpr int kAttributeMemoryPoolsSupported = 115;
 inline constexpr int kAttributeHostNumaVirtualMemoryManagementSupported = 141;
 
-inline constexpr int kLocationTypeHostNuma = 3;
 inline constexpr unsigned kMemAttachGlobal = 1;
 inline constexpr unsigned kMemAttachHost = 2;
 inline constexpr int kMemoryTypeHost = 1;

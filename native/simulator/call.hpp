@@ -71,6 +71,13 @@ struct PerThread;
 
 template <class... Arguments, Result (*kFunction)(Arguments...)>
 struct PerThread<kFunction> {
+  // Copies and memsets can use the default stream without naming it. Other functions have only one form.
+  static void* form(std::string_view name) {
+    bool uses_a_stream = (std::is_same_v<Arguments, Stream> || ...) || name.starts_with("cuMemcpy") ||
+                         name.starts_with("cuMemset");
+    return reinterpret_cast<void*>(uses_a_stream ? run : kFunction);
+  }
+
   static Result run(Arguments... arguments) {
     this_thread().null_is_per_thread = true;
     Result result = kFunction(arguments...);
@@ -82,10 +89,10 @@ struct PerThread<kFunction> {
 }  // namespace oakum::sim
 
 // Starts the definition of a driver function, exports it, and lists it for cuGetProcAddress.
-#define DRIVER_FUNCTION(version, name, ...)                                            \
-  OAKUM_SIM_EXPORT Result name(__VA_ARGS__);                                           \
-  static const EntryPoint name##_entry(#name, version, reinterpret_cast<void*>(name),  \
-                                       reinterpret_cast<void*>(PerThread<name>::run)); \
+#define DRIVER_FUNCTION(version, name, ...)                                           \
+  OAKUM_SIM_EXPORT Result name(__VA_ARGS__);                                          \
+  static const EntryPoint name##_entry(#name, version, reinterpret_cast<void*>(name), \
+                                       PerThread<name>::form(#name));                 \
   Result name(__VA_ARGS__)
 
 // Exports the form of `name` that programs built for per-thread default streams link to.

@@ -34,6 +34,15 @@ def check_a_version_picks_a_signature():
         expect(look_up("cuCtxSynchronize", 12000) != look_up("cuCtxSynchronize", 13000), True)
 
 
+def check_only_functions_that_use_a_stream_have_a_per_thread_form():
+    names = ("cuMemAlloc", "cuMemFree", "cuMemCreate", "cuMemAllocAsync", "cuMemsetD8")
+    forms = [
+        {get("cuGetProcAddress_v2", name.encode(), ..., 12000, flags, ...) for flags in (1, 2)}
+        for name in names
+    ]
+    expect([len(each) for each in forms], [1, 1, 1, 2, 2])
+
+
 def check_asking_about_a_gpu_makes_no_context():
     call("cuInit", 0)
     count = get("cuDeviceGetCount", ...)

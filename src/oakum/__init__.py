@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from oakum.memory.install import install
     from oakum.memory.paths import get_include, get_library
     from oakum.recovery.guard import guard
+    from oakum.recovery.sleeping import sleep, wake
     from oakum.recovery.slots import Slots
     from oakum.service.client import Service
     from oakum.service.health import Health
@@ -87,8 +88,10 @@ __all__ = [
     "report",
     "set_default",
     "shared_weights",
+    "sleep",
     "to",
     "use",
+    "wake",
 ]
 
 _NAMES_BY_MODULE = {
@@ -105,6 +108,7 @@ _NAMES_BY_MODULE = {
     "memory.install": "install",
     "memory.paths": "get_include get_library",
     "recovery.guard": "guard",
+    "recovery.sleeping": "sleep wake",
     "recovery.slots": "Slots",
     "service.client": "Service",
     "service.health": "Health",

@@ -11,6 +11,7 @@ import oakum
 from oakum.devices.holdings import OTHERS, POOL, REST, UNKNOWN, Holder, Holdings
 from oakum.devices.nvml import Process, find_self
 from oakum.devices.report import Report, explain
+from oakum.testing import hog
 from support import driver, isolated
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -45,13 +46,15 @@ def test_the_pool_this_process_and_other_processes_are_told_apart():
     before = oakum.report().as_dict()["cuda:0"]["holders"]
     with oakum.gpu(0):
         driver.allocate(32 * MIB)
-    with another_process_holding(160 * MIB) as pid:
+    free = oakum.gpu(0).memory().free
+    with hog(leave=free - 4 * MIB), another_process_holding(160 * MIB) as pid:  # A hog is never counted.
         report, reason = oakum.report(), explain(oakum.gpu(0), 100 * MIB)
 
     [(name, part)] = json.loads(json.dumps(report.as_dict())).items()
     assert name == "cuda:0"
     assert part["holders"][POOL] == {"live": kept.size, "cached": oakum.gpu(0).memory().cached}
-    assert part["holders"][REST]["live"] - before[REST]["live"] == 32 * MIB
+    assert part["holders"]["ctypes"]["live"] == 32 * MIB
+    assert part["holders"][REST]["live"] - before[REST]["live"] == 4 * MIB
     assert part["holders"][OTHERS]["live"] >= 160 * MIB
     assert part["processes"] == [{"pid": pid, "size": part["holders"][OTHERS]["live"]}]
     assert total_of(part) == part["total"] == 256 * MIB

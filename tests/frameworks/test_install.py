@@ -56,8 +56,8 @@ def test_an_import_that_failed_leaves_the_routing_due(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "error", "message"),
     [
-        ({"adopt": True}, oakum.Unavailable, "adopt"),
-        ({"spill": "1GiB"}, oakum.Unavailable, "spill"),
+        ({"adopt": "no"}, ValueError, "adopt"),
+        ({"spill": "lots"}, ValueError, "spill"),
         ({"limt": "1GiB"}, ValueError, "limt"),
         ({"reserve": "plenty"}, ValueError, "reserve"),
     ],

@@ -1,17 +1,14 @@
 """The ``oakum`` command."""
 
-import typer
-
-from oakum.cli.doctor import doctor
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-app.command()(doctor)
-
-
-@app.callback()
-def commands() -> None:
-    """Keeps long-running GPU programs answering."""
+import sys
 
 
 def main() -> None:
+    # `run` stands before someone else's program, and importing Typer would take longer than all its work.
+    if sys.argv[1:2] == ["run"]:
+        from oakum.cli.run import run
+
+        run(sys.argv[2:])
+    from oakum.cli.app import app
+
     app(prog_name="oakum")

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from oakum._native import CPU, bind_thread, restore_thread
 from oakum.core.errors import InUse
 from oakum.frameworks import follow, relies_on_a_context
+from oakum.memory.parking import sleepers, wake
 
 if TYPE_CHECKING:
     from oakum.devices.device import Device
@@ -30,7 +31,9 @@ several_gpus = False
 
 
 def enter(device: Device) -> Entry:
-    """Chooses a usable device, for synchronous code that calls ``leave`` before anything else runs here."""
+    """Chooses a usable device, and wakes it, for synchronous code that calls ``leave`` in turn."""
+    if sleepers and device.ordinal in sleepers:
+        wake(device.ordinal, "guarded_call")
     undo = bind_thread(device.ordinal)
     follower = _follow(device, undo) if several_gpus else None
     return choice.set(device), undo, follower

@@ -20,7 +20,8 @@ _RESTART = "A new process always works: run the work in a Service, and call Serv
 class Memory:
     """A device's memory, in bytes. ``free`` and ``total`` are the device's, and the rest are the pool's.
 
-    ``used`` is after rounding, ``cached`` is held for reuse, and ``limit`` is None where there is none.
+    ``used`` is after rounding, ``cached`` is held for reuse, ``spilled`` is host memory that stands in for
+    the GPU's, and ``limit`` is None where there is none.
     """
 
     used: int
@@ -33,9 +34,10 @@ class Memory:
 
     def __str__(self) -> str:
         limit = "" if self.limit is None else f", limit {format_size(self.limit)}"
+        spilled = f", {format_size(self.spilled)} spilled" if self.spilled else ""
         return (
             f"{format_size(self.used)} used, {format_size(self.cached)} cached, peak {format_size(self.peak)}"
-            f"{limit}; {format_size(self.free)} of {format_size(self.total)} free"
+            f"{spilled}{limit}; {format_size(self.free)} of {format_size(self.total)} free"
         )
 
 
@@ -92,7 +94,8 @@ class Device:
         """The pool's figures and the device's. Reading a GPU's free memory needs a context, and makes one."""
         free, total = _native.device_memory(usable(self).ordinal)
         used, cached, peak = _native.pool_memory(self.ordinal)
-        return Memory(used, cached, peak, 0, _native.pool_limit(self.ordinal, total), free, total)
+        spilled = 0 if self.ordinal == CPU else _native.spilled_memory(self.ordinal)
+        return Memory(used, cached, peak, spilled, _native.pool_limit(self.ordinal, total), free, total)
 
     def empty_cache(self) -> int:
         """Gives unused memory back to the driver, from the pool and the frameworks, and returns the bytes.

@@ -9,9 +9,9 @@ from oakum.core.errors import OakumError
 from oakum.core.sizes import format_size
 from oakum.devices import machine, nvml
 from oakum.devices.device import Device, total_memory
-from oakum.memory import caches
+from oakum.memory import caches, counted
 
-POOL = "Oakum's pool"
+POOL = counted.POOL_NAME
 REST = "Rest of this process"
 OTHERS = "Other processes"
 UNKNOWN = "Other libraries and processes"
@@ -33,6 +33,8 @@ class Holder:
 class Holdings:
     """One device's part of a report. The holders, the pool first, and ``free`` add up to ``total``.
 
+    They add up to more by what is on the host: the ``spilled`` bytes, or all of the pool's when ``asleep``.
+    ``claimed`` is what other libraries hold of the limit.
     ``free`` is None when it cannot be read, and then ``problem`` says why. ``processes`` are the other
     processes that NVML lists, as ``(pid, bytes)``, the largest first.
     """
@@ -45,17 +47,25 @@ class Holdings:
     holders: tuple[Holder, ...]
     processes: tuple[nvml.Process, ...] = ()
     problem: str | None = None
+    spilled: int = 0
+    asleep: bool = False
+    claimed: int = 0
 
     @property
     def _available(self) -> int:
         return (self.free or 0) + (self.holders[0].cached or 0)
 
     @property
+    def _taken(self) -> int:
+        """Of the limit."""
+        return self.holders[0].live + self.claimed - self.spilled
+
+    @property
     def room(self) -> int:
         """The most that the pool could still hand out."""
         if self.limit is None:
             return self._available
-        return max(0, min(self._available, self.limit - self.holders[0].live))
+        return max(0, min(self._available, self.limit - self._taken))
 
     @property
     def is_tight(self) -> bool:
@@ -78,7 +88,8 @@ class Holdings:
         if self.limit is not None and self._limit_binds(self.limit, needed):
             return (
                 f"The limit of {format_size(self.limit)} leaves the pool {format_size(self.room)}, although "
-                f"{self.device} has {format_size(self.free)} free. Raise the limit, or use smaller pieces."
+                f"{self.device} has {format_size(self.free)} free.{self._claimant()} "
+                "Raise the limit, or use smaller pieces."
             )
         size, blame = max(self._suspects())
         if size >= _NOTABLE * self.total or (needed is not None and needed > self.room):
@@ -88,11 +99,18 @@ class Holdings:
             "work needed more than that at once. Work on smaller pieces."
         )
 
+    def _claimant(self) -> str:
+        libraries = [holder for holder in self.holders if holder.name not in (POOL, REST, OTHERS, UNKNOWN)]
+        if not (self.claimed and libraries):
+            return ""
+        size, name = max((holder.live + (holder.cached or 0), holder.name) for holder in libraries)
+        return f" {name} holds {format_size(size)}."
+
     def _limit_binds(self, limit: int, needed: int | None) -> bool:
         if needed is not None and needed > limit:
             return True
-        # Other libraries are not held to the limit, and they may be the ones that ran out.
-        return limit - self.holders[0].live <= self._available and (needed or 0) <= self._available
+        # Other libraries may not be held to the limit, and may be the ones that ran out.
+        return limit - self._taken <= self._available and (needed or 0) <= self._available
 
     def _suspects(self) -> list[tuple[int, str]]:
         suspects = []
@@ -127,6 +145,9 @@ def survey(device: Device) -> Holdings:
     name = "host memory" if index == CPU else machine.describe().cards[index].name
     used, cached, _ = _native.pool_memory(index)
     holders = [Holder(POOL, used, cached)]
+    spilled, asleep = (
+        (0, False) if index == CPU else (_native.spilled_memory(index), _native.is_asleep(index))
+    )
     free, problem, others = None, None, list[nvml.Process]()
     if index != CPU and index not in _native.active_gpus():
         problem = f"This process has no context on {device}."
@@ -140,14 +161,29 @@ def survey(device: Device) -> Holdings:
             problem = f"The memory of {device} could not be read: {error}"
         else:
             known = sum(holder.live + (holder.cached or 0) for holder in holders)
+            known = max(0, known - (used + cached if asleep else spilled))
             rest, others = _unknown_holders(index, known, max(0, total - free - known))
             holders += rest
     limit = _native.pool_limit(index, total)
-    return Holdings(str(device), name, total, free, limit, tuple(holders), tuple(others), problem)
+    claimed = counted.by_library(index).total() if counted.binds_libraries() else 0
+    return Holdings(
+        str(device),
+        name,
+        total,
+        free,
+        limit,
+        tuple(holders),
+        tuple(others),
+        problem,
+        spilled,
+        asleep,
+        claimed,
+    )
 
 
 def _known_holders(index: int, used: int, cached: int) -> list[Holder]:
-    holders = []
+    holders, libraries = [], counted.by_library(index)
+    used = max(0, used - counted.adopted(index))  # It goes under the library that has it.
     with caches.visiting(index) as started:
         for framework in started:
             usage, idle = framework.usage(index), framework.idle_bytes(index)
@@ -155,10 +191,11 @@ def _known_holders(index: int, used: int, cached: int) -> list[Holder]:
             from_pool = min(idle, used) if framework.uses_pool() else 0
             own = min(idle - from_pool, usage.live)
             used -= from_pool
-            holder = Holder(framework.name, usage.live - own, usage.cached + own + from_pool)
+            live = max(usage.live, libraries.pop(framework.name, 0) - usage.cached)
+            holder = Holder(framework.name, live - own, usage.cached + own + from_pool)
             if holder.live or holder.cached:
                 holders.append(holder)
-    return [Holder(POOL, used, cached), *holders]
+    return [Holder(POOL, used, cached), *holders, *(Holder(*library) for library in libraries.most_common())]
 
 
 def _unknown_holders(index: int, known: int, unknown: int) -> tuple[list[Holder], list[nvml.Process]]:

@@ -30,6 +30,8 @@ class Report:
                 "total": holdings.total,
                 "free": holdings.free,
                 "limit": holdings.limit,
+                "spilled": holdings.spilled,
+                "asleep": holdings.asleep,
                 "holders": {
                     holder.name: {"live": holder.live, "cached": holder.cached} for holder in holdings.holders
                 },
@@ -51,8 +53,9 @@ def report(*devices: object) -> Report:
 
         print(oakum.report())
 
-    It shows the pool, each framework's live and cached bytes, the rest of this process (its context and
-    other libraries) and other processes. Where a device is nearly full it says why. It makes no context.
+    It shows the pool, each framework's live and cached bytes, every other library that has been counted, the
+    rest of this process (mostly its context) and other processes. Where a device is nearly full it says why.
+    It makes no context.
     """
     return Report(tuple(map(survey, [usable(spec) for spec in devices] or _in_use())))
 
@@ -72,7 +75,9 @@ def _in_use() -> list[Device]:
 
 def _title(holdings: Holdings) -> str:
     limit = "" if holdings.limit is None else f", limit {format_size(holdings.limit)}"
-    return f"{holdings.device} ({holdings.name}): {format_size(holdings.total)}{limit}"
+    spilled = f", {format_size(holdings.spilled)} spilled to the host" if holdings.spilled else ""
+    asleep = ", asleep" if holdings.asleep else ""
+    return f"{holdings.device} ({holdings.name}): {format_size(holdings.total)}{limit}{spilled}{asleep}"
 
 
 def _note(holdings: Holdings) -> str | None:

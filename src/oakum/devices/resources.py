@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any, Generic, TypeVar
 
 from oakum.devices.device import Device, device_at, usable
-from oakum.memory import handles
+from oakum.memory import demands, handles, notices
 from oakum.memory.settings import configure as configure_index
 
 T = TypeVar("T")
@@ -22,6 +22,8 @@ def configure(device: object = None, **settings: object) -> None:
     an ``OAKUM_<NAME>`` variable. A bad setting raises ``ValueError``, which names it.
     """
     configure_index(None if device is None else usable(device).ordinal, settings)
+    if demands.spills(settings):
+        notices.listen()
 
 
 def handle(library: str, stream: object = None) -> AbstractContextManager[Any]:

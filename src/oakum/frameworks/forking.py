@@ -1,9 +1,7 @@
 """What a service must know of frameworks, to import them once and then fork workers that use them."""
 
+import os
 import sys
-from types import ModuleType
-
-from oakum.frameworks.imports import when_imported
 
 #: Importing these starts neither the driver nor a thread that a fork would miss.
 PRELOADABLE = (
@@ -29,6 +27,8 @@ WHILE_PRELOADING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 #: Unless the user has set it. JAX would take most of the card, and leave none for a standby.
 IN_WORKERS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
+_chosen_fraction: str | None = None
+
 
 def imported_modules() -> list[str]:
     """Submodules too, since some frameworks put off most of their importing until a model is built."""
@@ -43,11 +43,9 @@ def reseed() -> None:
         torch.default_generator.seed()
 
 
-def cap_own_allocators(index: int, fraction: float) -> None:
-    """Holds the frameworks that do not allocate from Oakum's pool to a fraction of the GPU."""
-
-    def cap(torch: ModuleType) -> None:
-        if torch.backends.cuda.is_built():
-            torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), index)
-
-    when_imported("torch", cap)
+def leave_room_to_grow(factor: float) -> None:
+    """JAX sizes its allocator once, from the limit of that moment, and a standby's limit is raised later."""
+    global _chosen_fraction
+    fraction = os.environ.get("XLA_CLIENT_MEM_FRACTION", os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"))
+    if fraction in (None, _chosen_fraction) and os.environ.items() >= IN_WORKERS.items():
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = _chosen_fraction = str(factor)

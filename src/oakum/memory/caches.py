@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from oakum import _native, frameworks
 from oakum.frameworks import Adapter
+from oakum.memory import counted
 
 
 def is_running(index: int) -> bool:
@@ -37,16 +38,31 @@ def empty_cache(index: int) -> int:
     # The frameworks go first, since what they let go of may be the pool's.
     with visiting(index) as started:
         for framework in started:
-            before = sum(framework.usage(index))
+            before = sum(framework.usage(index)) - counted.adopted(index)
             framework.empty_cache(index)
-            released += max(0, before - sum(framework.usage(index)))  # Other threads may be allocating.
+            after = sum(framework.usage(index)) - counted.adopted(index)
+            released += max(0, before - after)  # Other threads may be allocating.
     return released + _native.empty_cache(index)
 
 
 def live_bytes(index: int) -> int:
-    """Bytes in use from the pool and from the frameworks' own allocators."""
+    """Bytes in use from the pool, from the frameworks' own allocators, and by libraries that are counted."""
+    held = counted.by_library(index)
     with visiting(index) as started:
-        return _native.pool_memory(index)[0] + sum(framework.usage(index).live for framework in started)
+        for framework in started:
+            usage = framework.usage(index)
+            held[framework.name] = max(usage.live, held[framework.name] - usage.cached)
+    return max(0, _native.pool_memory(index)[0] - counted.adopted(index)) + held.total()
+
+
+def footprint(index: int) -> int:
+    """About the most that this process has needed: what the caches hold, and other libraries' peaks."""
+    peaks = counted.peaks(index)
+    with visiting(index) as started:
+        held = counted.held_by_libraries(index, started)
+    for framework in started:
+        del peaks[framework.name]
+    return sum(_native.pool_memory(index)[:2]) - counted.adopted(index) + (held | peaks).total()
 
 
 def held_bytes(index: int) -> int:

@@ -1,32 +1,75 @@
-"""``install()``: puts the frameworks that allow it on Oakum's pool."""
+"""``install()``: takes charge of the whole process's GPU memory."""
+
+from collections.abc import Mapping
 
 from oakum import _native
 from oakum.core.errors import Unavailable
+from oakum.core.events import emit
 from oakum.frameworks import GPU_ARRAYS
 from oakum.frameworks.cupy_hook import route_cupy
-from oakum.memory import caches
+from oakum.frameworks.libraries import imported_libraries
+from oakum.memory import caches, demands, notices
 from oakum.memory.settings import configure
+
+_WAYS_OUT = "Call oakum.install() before importing any GPU library, or start the program with `oakum run`."
+
+_has_warned = False
 
 
 def install(*, adopt: bool = False, **settings: object) -> None:
-    """Makes CuPy allocate from Oakum's pool, whether it is imported before or after::
+    """Holds every GPU library in this process to one limit. Call it before importing them::
 
+        import oakum
         oakum.install(limit="4GiB")
+        import torch
 
-    The settings are those of ``configure``, for every device. Arrays that CuPy has already made stay where
-    they are, outside the limit. PyTorch and JAX keep their own allocators, which the limit does not bind.
-    Calling it again is harmless. It does not start the driver.
+    CuPy allocates from Oakum's pool. Every other library keeps its allocator and gets ordinary memory from
+    the driver, which is counted: past ``limit`` the library raises its own out-of-memory error. With
+    ``adopt``, or ``spill``, that memory comes from the pool too, so that it can spill and sleep.
+
+    The settings are those of ``configure``, for every device. Calling it again is harmless, and adoption
+    stays on. It does not start the driver. If another library has already loaded the driver, it raises
+    ``Unavailable`` for what it then cannot do. CuPy alone can still be routed and limited.
     """
-    for name, value in {"adopt": adopt, "spill": settings.pop("spill", None)}.items():
-        if value:
-            raise Unavailable(
-                f"install({name}={value!r}) would have to serve other libraries' allocations, which this "
-                f"version of Oakum cannot do. Nothing was changed. Leave {name} out to route CuPy alone."
-            )
+    if not isinstance(adopt, bool):
+        raise ValueError(f"adopt must be True or False, not {adopt!r}.")
+    demands.check(settings)
+    spills = demands.spills(settings)
+    outcome = _native.take_charge(False)
+    if outcome == "too_late":
+        _refuse_what_needs_the_front(adopt, spills, settings)
     configure(None, settings)
+    if outcome == "done" and (adopt or spills):  # Last, since it cannot be undone.
+        notices.listen()
+        _native.take_charge(True)
     route_cupy(_native.allocate_at, _native.begin_capture, _empty_former_pool)
     for index in _native.active_gpus():
         _empty_former_pool(index)
+    if outcome == "too_late" and _native.pool_limit(0, 1) is not None:
+        _warn_of_a_partial_limit()
+
+
+def _refuse_what_needs_the_front(adopt: bool, spills: bool, settings: Mapping[str, object]) -> None:
+    imported = imported_libraries()
+    if adopt or spills:
+        wish = "spill other libraries' memory" if spills else "adopt other libraries' memory"
+    elif demands.limits(settings) and imported != [GPU_ARRAYS.name]:
+        wish = "hold other libraries to the limit"
+    else:
+        return
+    suspects = f" (imported so far: {', '.join(imported)})" if imported else ""
+    raise Unavailable(
+        f"install() comes too late to {wish}: another library has already loaded the NVIDIA driver"
+        f"{suspects}. Nothing was changed. {_WAYS_OUT}"
+    )
+
+
+def _warn_of_a_partial_limit() -> None:
+    global _has_warned
+    if not _has_warned:
+        _has_warned = True
+        text = f"The driver was loaded first, so the limit holds only CuPy and Oakum's buffers. {_WAYS_OUT}"
+        emit("partial_limit", None, "install", "too_late", text=text)
 
 
 def _empty_former_pool(index: int) -> None:

@@ -12,6 +12,7 @@ import warnings
 from typing import NoReturn
 
 from oakum import _native
+from oakum.core.errors import Unavailable
 from oakum.frameworks import forking
 from oakum.service import board, processes
 from oakum.service.messages import Fork, Import, Importing, Spoiled
@@ -26,6 +27,9 @@ def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
     os.environ.update(forking.IN_WORKERS | os.environ)
     added = forking.WHILE_PRELOADING.keys() - os.environ.keys()
     os.environ.update({name: forking.WHILE_PRELOADING[name] for name in added})
+    # Before an import loads the driver. If this fails, a worker that has a limit meets the same error.
+    with contextlib.suppress(Unavailable):
+        _native.take_charge(False)
     while not wire.ended:
         wire.wait()
         pending = wire.receive()

@@ -67,14 +67,13 @@ class Tenancy:
         if allowance != self._allowance:
             self._allowance = allowance
             configure(self.device.ordinal, {"limit": allowance})
-            if self.is_gpu:
-                forking.cap_own_allocators(self.device.index, allowance / total_memory(self.device))
+            forking.leave_room_to_grow(self.limit / allowance)
+            if self.footprint() > allowance:  # What a cache holds now is meant for another worker.
+                caches.empty_cache(self.device.ordinal)
 
     def footprint(self) -> int:
         """Live and cached bytes. Caches do not shrink, so this is about the most that it has needed."""
-        with caches.visiting(self.device.ordinal) as started:
-            own = sum(sum(framework.usage(self.device.ordinal)) for framework in started)
-        return own + sum(_native.pool_memory(self.device.ordinal)[:2])
+        return caches.footprint(self.device.ordinal)
 
     def fault(self) -> str | None:
         """Waits for the device, and says what killed the context, if anything has."""

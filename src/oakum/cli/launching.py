@@ -1,0 +1,139 @@
+"""Starts a command so that it, and whoever started it, can hardly tell that Oakum came between."""
+
+import contextlib
+import os
+import signal
+import sys
+import time
+from typing import NoReturn
+
+_Process = tuple[bytes | None, str]
+
+_POLL_SECONDS = 0.2
+_SENT_BY_THE_KERNEL = 0x80
+_SET_PARENT_DEATH_SIGNAL = 1
+# The terminal stops and continues the whole process group, this process included.
+_NOT_FORWARDED = {signal.SIGKILL, signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU}
+
+
+def first_environment(process: str) -> dict[str, str]:
+    """The variables that a process was started with. Python adds to its own in the C locale."""
+    with open(f"/proc/{process}/environ", "rb") as file:
+        entries = (os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0"))
+    return {name: value for name, equals, value in entries if name and equals}
+
+
+def become(command: list[str], environment: dict[str, str]) -> NoReturn:
+    """Replaces this process. If it cannot, the exit status is a shell's."""
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, environment)
+    except OSError as error:
+        missing = isinstance(error, FileNotFoundError)
+        advice = "Check its name and PATH" if missing else "Make it executable, or name its interpreter first"
+        print(
+            f"oakum run: cannot run {command[0]!r}: {error.strerror}. {advice}.", file=sys.stderr, flush=True
+        )
+        os._exit(127 if missing else 126)
+
+
+def supervise(command: list[str], environment: dict[str, str]) -> int:
+    """Runs the command as a child, passes signals on to it, and returns its wait status."""
+    import ctypes
+
+    awaited = signal.valid_signals() - _NOT_FORWARDED
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it were ignored, the status would be lost.
+    parent = os.getpid()
+    if (child := os.fork()) == 0:
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+        if os.getppid() != parent:
+            os._exit(1)
+        signal.signal(signal.SIGCHLD, on_child)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        become(command, environment)
+    while True:
+        received = signal.sigwaitinfo(awaited)
+        if received.si_signo == signal.SIGCHLD:
+            ended, status = os.waitpid(child, os.WNOHANG)
+            if ended:
+                return status
+        elif not _reached_the_group(received):
+            os.kill(child, received.si_signo)
+
+
+def _reached_the_group(received: signal.struct_siginfo) -> bool:
+    """A terminal signals the whole group, but tells only a session's leader of a hang-up."""
+    hung_up = received.si_signo == signal.SIGHUP and os.getsid(0) == os.getpid()
+    return received.si_code == _SENT_BY_THE_KERNEL and not hung_up
+
+
+def end_as(status: int) -> NoReturn:
+    """Exits with that wait status, or dies of its signal."""
+    code = os.waitstatus_to_exitcode(status)
+    if code < 0:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # The command's own core is the one to keep.
+        if -code != signal.SIGKILL:
+            signal.signal(-code, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
+        os.kill(os.getpid(), -code)
+    os._exit(code if code >= 0 else 128 - code)  # A container's first process cannot signal itself.
+
+
+def remove_when_unused(folder: str, variable: str, value: str) -> None:
+    """Leaves behind a process that removes ``folder``, however this one ends.
+
+    It also waits for every process that was started with ``variable`` set to ``value``, since a daemon can
+    outlive the command and load the driver later.
+    """
+    first = _birth("self"), str(os.getpid())
+    if go_between := os.fork():
+        with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored.
+            os.waitpid(go_between, 0)
+        return
+    try:
+        os.setsid()
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)
+        if os.fork() == 0:  # An orphan, so that the command finds no child that it did not start.
+            _clean_up(os.path.abspath(folder), first, variable, value)
+    finally:
+        os._exit(0)
+
+
+def _clean_up(folder: str, user: _Process | None, variable: str, value: str) -> None:
+    # A pipe's reader would otherwise wait for this process.
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    os.chdir("/")
+    while user is not None:
+        birth, process = user
+        while birth is not None and _birth(process) == birth:
+            time.sleep(_POLL_SECONDS)
+        # One look can miss a process that is forking into the background just then.
+        user = _find_user(variable, value) or _find_user(variable, value)
+    import shutil
+
+    shutil.rmtree(folder)
+
+
+def _birth(process: str) -> bytes | None:
+    """When the process began, which tells it from a later one with its number. None once it has ended."""
+    try:
+        with open(f"/proc/{process}/stat", "rb") as file:
+            fields = file.read().rpartition(b")")[2].split()
+    except OSError:
+        return None
+    return None if fields[0] == b"Z" else fields[19]
+
+
+def _find_user(variable: str, value: str) -> _Process | None:
+    for process in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError):  # It has gone, or is somebody else's.
+            if first_environment(process).get(variable) == value and (birth := _birth(process)):
+                return birth, process
+    return None

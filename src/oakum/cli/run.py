@@ -1,0 +1,70 @@
+"""``oakum run``: any command, and its children, under one limit."""
+
+import argparse
+import contextlib
+import os
+from typing import NoReturn
+
+from oakum import _native
+from oakum.cli import launching
+from oakum.core.errors import OakumError
+from oakum.memory import demands
+
+SUMMARY = "Runs a command, and its children, under one GPU memory limit."
+
+
+def run(arguments: list[str]) -> NoReturn:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    if not command or not command[0]:
+        parser.error("name a command to run, such as: oakum run --limit 4GiB -- python app.py")
+    settings = {name: value for name in ("limit", "spill") if (value := getattr(options, name)) is not None}
+    environment = launching.first_environment("self")
+    try:
+        demands.check(settings)
+        adopt = options.adopt or demands.spills(settings)
+        folder = _native.make_front_folder()
+        ledger = None if folder is None else _put_in_front(folder, environment, settings, adopt)
+    except ValueError as error:
+        parser.error(str(error))
+    except (OakumError, OSError, RuntimeError) as error:
+        parser.exit(125, f"{parser.prog}: the command was not started: {error}\n")
+    if not options.report:
+        launching.become(command, environment)
+    status = launching.supervise(command, environment)
+    from oakum.cli.peaks import describe_peaks
+
+    with contextlib.suppress(OSError):  # The command's status matters more than a reader who has gone.
+        os.write(2, describe_peaks(_native.read_ledger(ledger) if ledger else []).encode())
+    launching.end_as(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="oakum run",
+        usage="%(prog)s [--limit SIZE] [--adopt] [--spill SIZE] [--report] -- COMMAND...",
+        description=SUMMARY,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("--limit", metavar="SIZE", help="the most that they may hold on each GPU, such as 4GiB or 50%%")
+    add("--adopt", action="store_true", help="serve their plain allocations from Oakum's pool")
+    add("--spill", metavar="SIZE", help="host memory that may stand in for GPU memory; implies --adopt")
+    add("--report", action="store_true", help="print each library's peak on stderr at the end")
+    add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
+    return parser
+
+
+def _put_in_front(folder: str, environment: dict[str, str], settings: dict[str, str], adopt: bool) -> str:
+    """Adds to ``environment`` what makes a process load the driver through ``folder``. Returns the ledger."""
+    ledger = os.path.join(folder, "ledger")
+    launching.remove_when_unused(folder, "OAKUM_LEDGER", ledger)
+    os.close(os.open(ledger, os.O_CREAT | os.O_EXCL, 0o600))
+    if any(mark in folder for mark in ":;$"):
+        raise OSError(f"LD_LIBRARY_PATH cannot hold {folder!r}. Set TMPDIR to a folder with a plainer name.")
+    environment["LD_LIBRARY_PATH"] = ":".join(filter(None, [folder, environment.get("LD_LIBRARY_PATH")]))
+    environment["OAKUM_FRONT"] = "adopt" if adopt else "count"
+    environment["OAKUM_LEDGER"] = ledger
+    environment.update({f"OAKUM_{name.upper()}": value for name, value in settings.items()})
+    return ledger

@@ -1,0 +1,30 @@
+"""Reads memory settings before anything is changed, for ``install`` and ``oakum run``."""
+
+import os
+from collections.abc import Mapping
+
+from oakum.core.sizes import parse_size
+from oakum.memory.settings import configure
+
+# The core checks a device's settings as it takes them, and no pool will ever read this one's.
+_NO_SUCH_DEVICE = 1 << 20
+_ANY_TOTAL = 1 << 40
+
+
+def check(settings: Mapping[str, object]) -> None:
+    """Raises ``ValueError`` for a bad setting, or a bad ``OAKUM_*`` variable."""
+    configure(_NO_SUCH_DEVICE, settings)
+    configure(_NO_SUCH_DEVICE, dict.fromkeys(settings))
+
+
+def spills(settings: Mapping[str, object]) -> bool:
+    """Whether these settings, or else ``OAKUM_SPILL``, let any memory go to the host."""
+    size = settings.get("spill")
+    if size is None:
+        size = os.environ.get("OAKUM_SPILL", "").strip() or 0
+    return parse_size("spill", size, _ANY_TOTAL) > 0
+
+
+def limits(settings: Mapping[str, object]) -> bool:
+    """Whether these settings themselves set a limit."""
+    return str(settings.get("limit")).strip().lower() not in ("none", "unlimited")

@@ -1,0 +1,39 @@
+"""``sleep()`` and ``wake()``, which keep clear of guarded calls."""
+
+from oakum.core.errors import InUse
+from oakum.devices.device import usable
+from oakum.memory import parking
+from oakum.memory.parking import Parked
+from oakum.recovery import scheduler
+
+
+def sleep(device: object = None) -> Parked:
+    """Parks a GPU's pooled memory on the host, so that other programs can have the card::
+
+        oakum.install(adopt=True)
+        model = build_model().cuda()
+        print(oakum.sleep())
+        oakum.wake()
+
+    Caches are emptied first. What is not in the pool stays, and the result says whose it is. Nothing may use
+    the GPU until it wakes: a kernel that touches parked memory kills the context. An allocation from the
+    pool or a guarded call wakes it first, but a framework's own cache can hand out memory without either.
+    It raises ``InUse`` during a guarded call or a graph capture.
+    """
+    found = usable(device)
+
+    def refuse_if_in_use() -> None:
+        if count := sum(seat[0] is found for _, seat in scheduler.seated()):
+            calls = "a guarded call is" if count == 1 else f"{count} guarded calls are"
+            raise InUse(f"{found} cannot sleep while {calls} running there. Try again later.", device=found)
+
+    return parking.sleep(found.ordinal, refuse_if_in_use)
+
+
+def wake(device: object = None) -> int:
+    """Brings back what ``sleep`` parked, at the same addresses, and returns the bytes.
+
+    If the GPU no longer has room it raises ``OutOfMemory`` and keeps the host copy, so it can be tried again.
+    """
+    found = usable(device)
+    return 0 if found.type == "cpu" else parking.wake(found.ordinal, "requested")

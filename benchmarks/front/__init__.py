@@ -1,0 +1,1 @@
+"""Programs under Oakum, beside the same programs without it."""

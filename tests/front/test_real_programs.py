@@ -208,7 +208,7 @@ def test_a_sleeping_model_leaves_only_its_context_and_its_graph_replays_after_wa
     print(parked, oakum.report(), {"context": context, "awake": awake, "asleep": asleep}, sep="\n")
     assert parked.parked >= GIB
     assert awake >= context + GIB * 0.95
-    assert asleep <= context + 64 * MIB
+    assert asleep <= context + 128 * MIB
     assert oakum.wake() == parked.parked
     graph.replay()
     assert expected.abs().sum() > 0

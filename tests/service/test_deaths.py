@@ -117,6 +117,25 @@ def test_a_fault_that_the_request_never_sees_is_still_its_own():
 
 @isolated
 @tidy
+def test_a_fault_does_not_make_the_caller_import_the_workers_framework(tmp_path):
+    quietly()
+    (tmp_path / "heavy.py").write_text("class KernelError(RuntimeError):\n    pass\n")
+    sys.path.append(str(tmp_path))
+
+    def fault():
+        from oakum.testing import simulator
+
+        simulator.kill_context()
+        raise __import__("heavy").KernelError("CUDA error: device-side assert triggered")
+
+    with oakum.Service(call) as service, raises(oakum.ContextLost) as caught:
+        service(fault)
+    assert "heavy" not in sys.modules
+    assert "KernelError: CUDA error: device-side assert" in str(caught[0].__cause__)
+
+
+@isolated
+@tidy
 def test_two_faults_before_the_next_standby_is_ready(tmp_path):
     quietly()
     gate = Gate(tmp_path)

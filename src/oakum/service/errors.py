@@ -3,6 +3,7 @@
 import contextlib
 import io
 import pickle
+import sys
 import traceback
 from typing import Any
 
@@ -26,9 +27,9 @@ def pack(error: BaseException) -> PackedError:
     return PackedError(_pickle(error), summarize(error), text.getvalue())
 
 
-def unpack(packed: PackedError) -> BaseException:
+def unpack(packed: PackedError, *, may_import: bool = True) -> BaseException:
     try:
-        error = pickle.loads(packed.pickled)
+        error = (pickle.Unpickler if may_import else _ImportingNothing)(io.BytesIO(packed.pickled)).load()
     except Exception as obstacle:
         error = RemoteError(packed.summary)
         error.add_note(f"It could not be raised as itself in this process ({summarize(obstacle)}).")
@@ -42,8 +43,16 @@ def unpack(packed: PackedError) -> BaseException:
 def from_problem(problem: Problem) -> BaseException:
     error: BaseException = getattr(errors, problem.kind)(problem.text, device=problem.device)
     if problem.cause is not None:
-        error.__cause__ = unpack(problem.cause)
+        # Importing a framework for its error class would hold up the standby's answers for seconds.
+        error.__cause__ = unpack(problem.cause, may_import=problem.kind != "ContextLost")
     return error
+
+
+class _ImportingNothing(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module not in sys.modules:
+            raise ImportError(f"{module} has not been imported")
+        return super().find_class(module, name)
 
 
 def _pickle(error: BaseException) -> bytes:

@@ -31,6 +31,9 @@ from oakum.service.worker.link import Link
 from oakum.service.worker.tenancy import Tenancy
 
 _TRIM_AFTER_MS = 5000
+# The GPU idles during a reading of its memory, so they are rare while requests follow each other closely.
+_BACK_TO_BACK_NS = 1_000_000
+_BUSY_READINGS_NS = 500_000_000
 
 
 class Server:
@@ -49,6 +52,7 @@ class Server:
         self._poller = select.poll()
         self._poller.register(wire.socket, select.POLLIN)
         self._pid = os.getpid()
+        self._read_at = 0
 
     def run(self) -> NoReturn:
         poll, links = self._poller.poll, self._links
@@ -157,7 +161,10 @@ class Server:
         if tenancy.limit is not None:
             tenancy.apply_allowance()
         if tenancy.is_gpu:
-            tenancy.take_reading(monotonic_ns())
+            now = monotonic_ns()
+            if now - self._board[FINISHED] > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
+                self._read_at = now
+                tenancy.take_reading(now)
         return handler.run(*args, **kwargs)
 
     def _pack(self, link: Link, handler: Handler, result: object) -> bytes:

@@ -95,7 +95,7 @@ def idle():
 
     wakes, rests = [], []
     with serve(load_resnet, idle=0.3) as service:
-        expected = service(request)
+        expected = service.wait_ready()(request)
         yield dict(zip(("awake.mib", "awake.processes"), held(), strict=True))
         for _ in range(3):
             if not wait_until(lambda: service.health().state == "asleep", 30):

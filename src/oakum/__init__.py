@@ -45,6 +45,7 @@ if TYPE_CHECKING:
     from oakum.service.client import Service
     from oakum.service.health import Health
     from oakum.service.weights import shared_weights
+    from oakum.timeline.recording import record
 
 __version__ = "0.1.0"
 
@@ -85,6 +86,7 @@ __all__ = [
     "install",
     "on_event",
     "per_device",
+    "record",
     "report",
     "set_default",
     "shared_weights",
@@ -113,6 +115,7 @@ _NAMES_BY_MODULE = {
     "service.client": "Service",
     "service.health": "Health",
     "service.weights": "shared_weights",
+    "timeline.recording": "record",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -122,9 +125,12 @@ if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
         if name not in _HOMES:
             raise AttributeError(f"module 'oakum' has no attribute {name!r}", name=name)
         from importlib import import_module
+        from os import environ
 
         if not _HOMES[name].startswith("core."):
             import_module("oakum.devices.device")  # It tells the native core how devices are named.
+            if "OAKUM_RECORDING" in environ:
+                import_module("oakum.timeline.joining")
         value = globals()[name] = getattr(import_module(f"oakum.{_HOMES[name]}"), name)
         return value
 

@@ -9,6 +9,7 @@ from typing import Any
 from oakum.core.classification import Fault, summarize
 from oakum.core.events import emit
 from oakum.core.sizes import parse_size
+from oakum.core.spans import CallSpan, listeners
 from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
 from oakum.devices.device import Device, cpu, gpus, usable
@@ -59,6 +60,7 @@ class Call(Ticket):
     """The most items whose ``cost`` fits, if the whole batch's does not."""
     diversion: tuple[Device, str, dict[str, object]] | None = None
     """Which GPU it is leaving and why, if it goes to the CPU."""
+    span: CallSpan | None = None
 
     @classmethod
     def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -68,10 +70,15 @@ class Call(Ticket):
 
     def run(self, seats: tuple[Seat, ...] = ()) -> Any:
         """Makes the call in this thread. ``seats`` is the plan, if it has been made."""
+        if listeners and self.span is None:
+            with CallSpan(self.job.name) as self.span:
+                return self.run(seats)
         try:
             try:
                 self.job.tally.calls[self] = None
                 device = self._queue(seats)
+                if self.span is not None:
+                    self.span.admit(device)
                 return self.finish(device, self._run_on(device))
             finally:
                 self.close()
@@ -206,6 +213,8 @@ class Call(Ticket):
         """The result, or a ``Failure``."""
         job = self.job
         if device is CPU:
+            if self.span is not None:
+                self.span.device = CPU
             self.largest_piece = 0
             if self.diversion is not None:
                 source, reason, details = self.diversion

@@ -6,6 +6,7 @@ It does what ``Call.run`` would, written out, because its budget is the time of 
 from threading import get_ident
 from typing import Any, Protocol
 
+from oakum.core.spans import listeners
 from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
 from oakum.devices.device import current
@@ -27,7 +28,7 @@ def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
     device = current() if policy.devices is None else chosen() or only_device.get(policy.devices)
     call = Call()
     call.job, call.args, call.kwargs = job, args, kwargs
-    if lost or device is None or device not in job.usual_seats:
+    if lost or listeners or device is None or device not in job.usual_seats:
         return call.run()
     if job.splitter is not None and not job.splitter.goes_whole(args, kwargs, job.fits, device):
         return call.run()

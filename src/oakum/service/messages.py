@@ -130,6 +130,8 @@ class Status(NamedTuple):
     """Why it will not settle."""
     methods: dict[str, Rules]
     shared_bytes: int
+    memory: dict[str, tuple[int, int | None]]
+    """For each device, the bytes of shared weights that are on it, and the service's limit there."""
     refreshed: int = 0
 
 

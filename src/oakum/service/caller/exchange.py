@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from oakum.core.events import Event
+from oakum.core.spans import end_request, listeners
 from oakum.service import errors, frames
 from oakum.service.caller.dispatcher import Dispatcher, Failures, Limits
 from oakum.service.caller.link import Link
@@ -126,6 +127,8 @@ class Exchange:
         with self._lock:
             self.failed += len(failures)
         for request, error in failures:
+            if listeners:
+                self._record(request, link, error)
             request.fail(error, link.device if link else None)
 
     def _finish(self, link: Link, request: Request, value: Any, is_error: bool) -> None:
@@ -138,7 +141,13 @@ class Exchange:
         if is_heard and is_error:
             self.deliver([(request, errors.unpack(value))], link)
         elif is_heard:
+            if listeners:
+                self._record(request, link, None)
             request.succeed(value, link.device)
+
+    def _record(self, request: Request, link: Link | None, error: BaseException | None) -> None:
+        name = ".".join(filter(None, [self._limits.name, request.method]))
+        end_request(name, request.arrived, link.place if link else None, error)
 
     def _fail_to_read(self, link: Link, request: Request, error: Exception, is_last: bool) -> None:
         with self._lock:

@@ -25,6 +25,7 @@ class Origin:
         self._sealed = [processes.seal(plan), processes.seal(recipe)]
         self._path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
         self._environment = dict(os.environ)
+        self._environment.pop("OAKUM_RECORDING", None)  # Workers' events are recorded as they arrive here.
         self._supervisor: subprocess.Popen[bytes] | None = None
 
     def connect(self) -> socket.socket:

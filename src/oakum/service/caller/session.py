@@ -10,6 +10,7 @@ from oakum.core.errors import Unavailable
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.dispatcher import Limits
 from oakum.service.caller.origin import Origin
+from oakum.service.messages import Status
 
 _lock = threading.RLock()
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
@@ -48,6 +49,13 @@ class Session:
             self._origin.close()
         else:
             self.connection.close_soon()
+
+
+def statuses() -> list[Status]:
+    """The latest word from each service that this process is connected to."""
+    with _lock:
+        connections = list(_connections)
+    return [status for connection in connections if (status := connection.status)]
 
 
 def _close_all() -> None:

@@ -53,6 +53,11 @@ class Crew:
         return [member for member in self.members if member.role in roles]
 
     @property
+    def limit(self) -> int | None:
+        """In bytes, once a worker has loaded."""
+        return None if self._budget is None else self._budget.limit
+
+    @property
     def is_complete(self) -> bool:
         return len(self.having(ACTIVE, STANDBY)) == self.size + self._spares
 

@@ -121,6 +121,9 @@ class Supervisor:
             trouble=trouble,
             methods=self._watch.methods,
             shared_bytes=sum(map(self._store.shared_bytes, self._crews)),
+            memory={
+                device: (self._store.shared_bytes(device), crew.limit) for device, crew in self._crews.items()
+            },
         )
 
     def _state(self, crews: list[Crew], awake: list[Crew]) -> str:

@@ -14,6 +14,7 @@ from oakum.memory import caches
 from oakum.memory.install import install
 from oakum.memory.settings import configure
 from oakum.recovery import leftovers
+from oakum.service import ledgers
 from oakum.service.board import ALLOWANCE, HAUNTED, UNSETTLED
 
 # A reading takes some tens of microseconds, so a quick request is judged by one from shortly before it.
@@ -35,6 +36,8 @@ class Tenancy:
     def move_in(self, settings: dict[str, Any]) -> None:
         if not self.is_gpu:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        else:
+            ledgers.open_own()
         if settings:
             install(**settings)
         if self.is_gpu:

@@ -1,0 +1,1 @@
+"""A timeline of memory, calls and events, in the Chrome trace format."""

@@ -1,0 +1,130 @@
+"""The trace file: a JSON array with one record on each line, which several processes append to.
+
+A record goes out in one write, at once, so nothing piles up in memory and a crash loses nothing. The file
+then lacks only its closing bracket, which the format allows.
+"""
+
+import contextlib
+import fcntl
+import json
+import mmap
+import os
+import stat
+import threading
+import weakref
+from collections.abc import Mapping
+from typing import Self
+
+from oakum.core.errors import InUse
+
+Record = Mapping[str, object]
+
+# The pass is a small file in memory that lets other processes join: a mark, a state byte, and a path.
+_MARK = b"oakum-timeline"
+_STATE = len(_MARK)
+_OPEN, _STOPPED = 1, 0
+
+
+class TraceFile:
+    def __init__(self, descriptor: int, shared: mmap.mmap) -> None:
+        self._descriptor, self._shared = descriptor, shared
+        # Reentrant, because a signal handler or a finalizer may record while its thread is already writing.
+        self._lock = threading.RLock()
+        self._pass: int | None = None
+        self._maker: int | None = None
+        _files.add(self)
+
+    @classmethod
+    def create(cls, path: str | os.PathLike[str], first: Record) -> Self:
+        """Replaces what the file held. Raises ``OSError``, or ``InUse`` if it is being recorded to."""
+        with contextlib.ExitStack() as undo:
+            descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+            undo.callback(os.close, descriptor)
+            if stat.S_ISREG(os.fstat(descriptor).st_mode):
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    raise InUse(
+                        f"Another recording is being written to {os.fspath(path)!r}. Choose another file."
+                    ) from None
+                os.ftruncate(descriptor, 0)
+            _write_all(descriptor, f"[\n{_encode(first)}".encode())
+            ticket = os.memfd_create(_MARK.decode())
+            undo.callback(os.close, ticket)
+            os.write(ticket, _MARK + bytes([_OPEN]) + os.fsencode(f"/proc/{os.getpid()}/fd/{descriptor}"))
+            made = cls(descriptor, mmap.mmap(ticket, 0))
+            made._pass, made._maker = ticket, os.getpid()
+            undo.pop_all()
+        return made
+
+    @classmethod
+    def join(cls, address: str) -> Self | None:
+        """Opens another process's file by its ``address``. None if that recording is over."""
+        try:
+            with open(address, "r+b", buffering=0) as ticket:
+                if not ticket.seekable() or ticket.read(_STATE + 1) != _MARK + bytes([_OPEN]):
+                    return None
+                shared = mmap.mmap(ticket.fileno(), 0)
+            return cls(os.open(shared[_STATE + 1 :], os.O_WRONLY | os.O_APPEND), shared)
+        except OSError:
+            return None
+
+    @property
+    def address(self) -> str:
+        return f"/proc/{self._maker}/fd/{self._pass}"
+
+    @property
+    def is_open(self) -> bool:
+        return self._shared[_STATE] == _OPEN
+
+    def size(self) -> int:
+        return os.fstat(self._descriptor).st_size
+
+    def write(self, *records: Record) -> None:
+        """Does nothing once the file has stopped. If the disk refuses, it stops and raises ``OSError``."""
+        data = "".join(f",\n{_encode(record)}" for record in records).encode()
+        with self._lock:
+            if self.is_open:
+                try:
+                    _write_all(self._descriptor, data)
+                except OSError:
+                    self.stop()
+                    raise
+
+    def stop(self) -> None:
+        """For every process."""
+        self._shared[_STATE] = _STOPPED
+
+    def close(self) -> None:
+        """Only its maker ends the file. A forked child that leaves the same block changes nothing."""
+        with self._lock:
+            if self._maker != os.getpid() or self._pass is None:
+                return
+            self.stop()
+            # If the disk is full the file stays as a crash would leave it.
+            with contextlib.suppress(OSError):
+                _write_all(self._descriptor, b"\n]\n")
+            with contextlib.suppress(OSError):  # Forked children would keep the lock.
+                fcntl.flock(self._descriptor, fcntl.LOCK_UN)
+            ticket, self._pass = self._pass, None
+            os.close(ticket)
+            os.close(self._descriptor)
+
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def _write_all(descriptor: int, data: bytes) -> None:
+    while data:
+        data = data[os.write(descriptor, data) :]
+
+
+_files: weakref.WeakSet[TraceFile] = weakref.WeakSet()
+
+
+def _renew_locks() -> None:
+    for file in _files:
+        file._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)

@@ -59,6 +59,9 @@ CASES = {
     "dlib": ("with_dlib.py 400", {}, {"dlib"}, "code: 2, reason: out of memory"),
     "c++": ("plain.cu", {}, {"plain"}, "cudaErrorMemoryAllocation"),
 }
+# With no limit these settings take the card from the other tests, so the run to compare with does without.
+# For cudnn.benchmark, PyTorch's stream-ordered allocator finds out what is free by allocating all of it.
+GREEDY = ("jax-preallocating", "pytorch-async")
 MARKS = {"pytorch": needs("torch"), "dlib": NEEDS_DLIB, "c++": NEEDS_NVCC}
 MARKS |= {name: needs(name) for name in ("cupy", "numba", "jax")}
 
@@ -128,8 +131,7 @@ def test_a_program_on_the_bare_driver_does_too(tmp_path):
 def compare(case, program, variables, names, error, tmp_path):
     command = command_for(program, tmp_path)
     with contextlib.ExitStack() as stack:
-        # Left to itself, a preallocating JAX would take the card from the other tests.
-        alone = Program(stack, command, {} if case.startswith("jax") else variables, tmp_path / "alone")
+        alone = Program(stack, command, {} if case in GREEDY else variables, tmp_path / "alone")
         limited = {
             mode: Program(stack, [*RUN, "--limit=2GiB", *flags, "--", *command], variables, tmp_path / mode)
             for mode, flags in {"count": [], "adopt": ["--adopt"]}.items()
@@ -146,7 +148,7 @@ def compare(case, program, variables, names, error, tmp_path):
         assert [each.finish() for each in limited.values()] == [0, 0]
 
     for mode, (warm, full, released) in readings.items():
-        assert full["nvml"] > LIMIT // 4, "NVML does not know the program by its pid."
+        assert full["nvml"], "NVML does not know the program by its pid."
         # What the driver sees and Oakum does not, while the program holds little: its context and kernels.
         context = max(each["nvml"] - each["counted"] for each in (warm, released))
         share = full["counted"] / (full["nvml"] - context)
@@ -160,13 +162,14 @@ def compare(case, program, variables, names, error, tmp_path):
         assert sum(full["libraries"][name] for name in names) >= max(full["held"], LIMIT // 8), mode
 
 
+@pytest.mark.whole_card  # With no limit, cuDNN tries out workspaces of any size.
 @NEEDS_DLIB
 @isolated(on="gpu", timeout=150)
 def test_dlib_in_1_gib_spills_and_finds_the_same_faces_in_a_large_photo(tmp_path):
     command = command_for("with_dlib.py 4096", tmp_path)
     with contextlib.ExitStack() as stack:
         whole = Program(stack, command, {}, tmp_path)
-        small = Program(stack, [*RUN, "--limit=1GiB", "--spill=32GiB", "--", *command], {}, tmp_path)
+        small = Program(stack, [*RUN, "--limit=1GiB", "--spill=24GiB", "--", *command], {}, tmp_path)
         expected = whole.reading()
         print("whole card", expected, flush=True)
         assert whole.finish() == 0

@@ -2,6 +2,8 @@ import numpy as np
 from numba import cuda
 from stages import CHUNK, go_through
 
+np.row_stack = np.vstack  # numba-cuda cannot compile without this name, which NumPy has dropped.
+
 
 @cuda.jit
 def square(values):

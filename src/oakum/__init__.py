@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from oakum.recovery.slots import Slots
     from oakum.service.client import Service
     from oakum.service.health import Health
+    from oakum.service.remote.client import connect
     from oakum.service.weights import shared_weights
     from oakum.timeline.recording import record
 
@@ -73,6 +74,7 @@ __all__ = [
     "allocate",
     "classify",
     "configure",
+    "connect",
     "cpu",
     "current",
     "device",
@@ -114,6 +116,7 @@ _NAMES_BY_MODULE = {
     "recovery.slots": "Slots",
     "service.client": "Service",
     "service.health": "Health",
+    "service.remote.client": "connect",
     "service.weights": "shared_weights",
     "timeline.recording": "record",
 }

@@ -5,14 +5,13 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from oakum.core.errors import Unavailable
 from oakum.devices.choice import chosen
 from oakum.service import frames
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.request import BlockingRequest, FutureRequest, Request, ServiceFuture
-from oakum.service.caller.session import Session
 from oakum.service.caller.stream import AsyncStream, Stream, StreamRequest
 from oakum.service.settings import seconds
 
@@ -21,12 +20,23 @@ R = TypeVar("R", bound=Request)
 _UNCHANGED: Any = object()
 
 
+class Connector(Protocol):
+    """A service's session, or a client's."""
+
+    name: str
+
+    @property
+    def connection(self) -> Connection | None: ...
+    def connect(self) -> Connection: ...
+
+
 class View:
     """A service, or one of its methods, with its own ``timeout`` and ``wait``. Safe from any thread."""
 
     def __init__(
-        self, session: Session, method: str = "", timeout: float | None = None, wait: float | None = None
+        self, session: Connector, method: str = "", timeout: float | None = None, wait: float | None = None
     ) -> None:
+        # None is the service's own setting, and infinity is no limit.
         self._session, self._method, self._timeout, self._wait = session, method, timeout, wait
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -92,7 +102,7 @@ class View:
         """A view with another ``timeout`` for running, or ``wait`` for queueing. None is no limit."""
         view = View(self._session, self._method, self._timeout, self._wait)
         if timeout is not _UNCHANGED:
-            view._timeout = seconds("timeout", timeout)
+            view._timeout = seconds("timeout", timeout) or math.inf
         if wait is not _UNCHANGED:
             limit = seconds("wait", wait, may_be_zero=True)
             view._wait = math.inf if limit is None else limit
@@ -107,9 +117,10 @@ class View:
         )
 
     def _prepare(self, kind: type[R]) -> tuple[Connection, R]:
-        connection, timeout = self._session.connection or self._session.connect(), self._timeout
-        request = kind(self._method, 0 if timeout is None else math.ceil(timeout * 1e9))
-        if timeout is not None and timeout < connection.shortest_timeout:
+        connection = self._session.connection or self._session.connect()
+        timeout = self._timeout or connection.timeout
+        request = kind(self._method, 0 if timeout == math.inf else math.ceil(timeout * 1e9))
+        if timeout < connection.shortest_timeout:
             connection.expect_timeout(timeout)
         if self._wait is not None:
             request.own_wait = self._wait

@@ -42,6 +42,8 @@ class Service(View):
     service on each device.
     """
 
+    _session: Session
+
     def __init__(
         self,
         load: Loader,
@@ -74,8 +76,9 @@ class Service(View):
             warmup=warmup,
             options=options,
         )
-        session = Session(Origin(plan, recipe), Limits(plan.name, rules, length, recipe.queue_bytes))
-        super().__init__(session, timeout=plan.timeout)
+        limits = Limits(plan.name, rules, length, recipe.queue_bytes, plan.timeout)
+        session = Session(Origin(plan, recipe), limits)
+        super().__init__(session)
         session.connect()
 
     def wait_ready(self, timeout: float | None = None) -> Self:

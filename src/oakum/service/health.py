@@ -14,7 +14,10 @@ class WorkerHealth:
 
 @dataclass(frozen=True, slots=True)
 class LastFault:
-    """``kind`` is ``"context_lost"``, ``"worker_died"``, ``"deadline_exceeded"`` or ``"load_failed"``."""
+    """``kind`` is ``"context_lost"``, ``"worker_died"``, ``"deadline_exceeded"`` or ``"load_failed"``.
+
+    A client that gets no answer from its server says ``"unreachable"``.
+    """
 
     kind: str
     time: float
@@ -24,7 +27,10 @@ class LastFault:
 
 @dataclass(frozen=True, slots=True)
 class Health:
-    """A service at one moment. The counters are this process's, and ``dataclasses.asdict`` makes it JSON."""
+    """A service at one moment. ``dataclasses.asdict`` makes it JSON.
+
+    A ``Service`` counts this process's requests, and a client of ``oakum serve`` those of every client.
+    """
 
     state: str
     """``starting``, ``ready``, ``degraded``, ``asleep``, ``failed`` or ``closed``."""

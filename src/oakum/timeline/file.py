@@ -95,6 +95,11 @@ class TraceFile:
         """For every process."""
         self._shared[_STATE] = _STOPPED
 
+    def leave(self) -> None:
+        """For a process that has joined. It takes no lock, so a forked child may call it."""
+        self._shared = mmap.mmap(-1, _STATE + 1)  # A state of its own, which is stopped.
+        weakref.finalize(self, os.close, self._descriptor)  # Another thread may be writing to it now.
+
     def close(self) -> None:
         """Only its maker ends the file. A forked child that leaves the same block changes nothing."""
         with self._lock:

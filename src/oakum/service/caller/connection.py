@@ -17,7 +17,7 @@ from oakum.service import frames, messages, processes
 from oakum.service.caller.dispatcher import Failures, Limits
 from oakum.service.caller.exchange import Exchange
 from oakum.service.caller.link import Link
-from oakum.service.caller.origin import Origin
+from oakum.service.caller.origin import Source
 from oakum.service.caller.request import Request
 from oakum.service.caller.stream import StreamRequest
 from oakum.service.errors import from_problem
@@ -31,7 +31,7 @@ _ABANDONED_AFTER = 1.0
 
 
 class Connection:
-    def __init__(self, origin: Origin, limits: Limits) -> None:
+    def __init__(self, origin: Source, limits: Limits) -> None:
         self._origin, self._name = origin, limits.name
         self._bell, self._far_bell = pair()
         self._chores: deque[Callable[[], None]] = deque()
@@ -45,6 +45,9 @@ class Connection:
 
         self.status: Status | None = None
         self.state = "starting"
+        self.informed = threading.Event()
+        """Set once the first status has come, or never will."""
+        self.timeout = limits.timeout or math.inf
         self.shortest_timeout = math.inf
         self._changed = threading.Condition(self._lock)
         self._refreshes = itertools.count(1)
@@ -163,6 +166,7 @@ class Connection:
             self.exchange.deliver(failures)
             self.exchange.listener = None
             self._origin.close()
+            self.informed.set()
             self._ended.set()
 
     def _turn(self, wire: Wire) -> None:
@@ -200,8 +204,9 @@ class Connection:
             frame = link.back.recv(frames.LARGEST, NO_WAIT)
         except BlockingIOError:
             return False
-        self.exchange.hear(link, frame)
-        return True
+        if frame:  # It is empty once the supervisor has let go of this caller, as the wire will say.
+            self.exchange.hear(link, frame)
+        return bool(frame)
 
     def _listen(self, wire: Wire) -> None:
         for message, descriptors in wire.receive():
@@ -234,6 +239,7 @@ class Connection:
             if status.settled or status.trouble:
                 self._verdict = status.refreshed, status.trouble
                 self._changed.notify_all()
+        self.informed.set()
         if status.workers or status.trouble:
             self._attempts = 0
         for failures, link in fatal:

@@ -25,6 +25,7 @@ class Limits(NamedTuple):
     rules: Rules
     queue: int
     queue_bytes: int
+    timeout: float | None
 
 
 class Dispatcher:

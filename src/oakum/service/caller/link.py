@@ -46,7 +46,8 @@ class Link:
 
     def give_credit(self, ticket: int, count: int) -> None:
         if self.verdicts is None:
-            self.back.send(frames.CREDIT.pack(ticket, count), NO_SIGNAL)
+            with contextlib.suppress(ConnectionError):  # The supervisor has let go of this caller.
+                self.back.send(frames.CREDIT.pack(ticket, count), NO_SIGNAL)
 
     def hang_up(self) -> None:
         """A thread that is waiting on the line gets what has arrived, and then the end."""

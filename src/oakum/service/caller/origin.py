@@ -4,12 +4,24 @@ import os
 import socket
 import subprocess
 import sys
+from typing import Protocol
 
 from oakum.service import processes
 from oakum.service.messages import Plan, Recipe
 from oakum.service.wire import close_all, pair, send_with_descriptors
 
 _SUPERVISOR = "oakum.service.supervisor.main"
+
+
+class Source(Protocol):
+    """What a connection needs of an ``Origin``. A client of ``oakum serve`` has another kind."""
+
+    is_owner: bool
+
+    def connect(self) -> socket.socket: ...
+    def reap(self, *, kill: bool = False) -> str: ...
+    def disown(self) -> None: ...
+    def close(self) -> None: ...
 
 
 class Origin:
@@ -28,12 +40,12 @@ class Origin:
         self._environment.pop("OAKUM_RECORDING", None)  # Workers' events are recorded as they arrive here.
         self._supervisor: subprocess.Popen[bytes] | None = None
 
-    def connect(self) -> socket.socket:
+    def connect(self, *, as_guest: bool = False) -> socket.socket:
         """Raises ``OSError`` if the service has closed, or no process can be started."""
         near, far = pair()
         try:
             with far:
-                if self.is_owner:
+                if self.is_owner and not as_guest:
                     descriptors = [far.fileno(), self._far_door.fileno(), *self._sealed]
                     self._supervisor = processes.launch(
                         _SUPERVISOR, descriptors, self._path, self._environment

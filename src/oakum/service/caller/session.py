@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import socket
 import sys
 import threading
 import weakref
@@ -9,13 +10,13 @@ import weakref
 from oakum.core.errors import Unavailable
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.dispatcher import Limits
-from oakum.service.caller.origin import Origin
+from oakum.service.caller.origin import Origin, Source
 from oakum.service.messages import Status
 
 _lock = threading.RLock()
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 # A connection's thread keeps it in here until it has ended, which may be after its session has gone.
-_connections: "weakref.WeakKeyDictionary[Connection, Origin]" = weakref.WeakKeyDictionary()
+_connections: "weakref.WeakKeyDictionary[Connection, Source]" = weakref.WeakKeyDictionary()
 
 
 class Session:
@@ -25,7 +26,7 @@ class Session:
         self.name = limits.name
         self.connection: Connection | None = None
         self.is_closed = False
-        self._origin, self._limits = origin, limits
+        self._origin, self.limits = origin, limits
         _sessions.add(self)
 
     def connect(self) -> Connection:
@@ -33,9 +34,13 @@ class Session:
             if self.connection is None:
                 if self.is_closed:
                     raise Unavailable(f"{self.name} has been closed.")
-                self.connection = Connection(self._origin, self._limits)
-                _connections[self.connection] = self._origin
+                self.connection = Connection(self._origin, self.limits)
+                track(self.connection, self._origin)
             return self.connection
+
+    def knock(self) -> socket.socket:
+        """A new wire to the supervisor, to hand to another process."""
+        return self._origin.connect(as_guest=True)
 
     def close(self, timeout: float | None) -> None:
         self.is_closed = True
@@ -56,6 +61,12 @@ def statuses() -> list[Status]:
     with _lock:
         connections = list(_connections)
     return [status for connection in connections if (status := connection.status)]
+
+
+def track(connection: Connection, origin: Source) -> None:
+    """Has it closed when the program exits, and disowned in a forked child."""
+    with _lock:
+        _connections[connection] = origin
 
 
 def _close_all() -> None:

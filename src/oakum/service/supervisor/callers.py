@@ -1,5 +1,6 @@
 """The processes that use the service, and what they are told."""
 
+import contextlib
 import itertools
 import os
 import socket
@@ -24,17 +25,18 @@ class Caller:
         self.is_owner = is_owner
         """The service ends when its owner goes."""
         self.refreshed = 0
-        self.linked: set[int] = set()
+        self.linked: dict[int, socket.socket] = {}
+        """Each worker's end of its return."""
         self.departures: list[Departure] = []
         self.told: Status | None = None
 
     def link(self, member: Member) -> None:
         if self.arena is None or member.number in self.linked:
             return
-        self.linked.add(member.number)
         line, far_line = pair(socket.SOCK_SEQPACKET)
         back, far_back = pair(socket.SOCK_SEQPACKET)
-        with line, far_line, back, far_back, open(os.memfd_create("oakum-results"), "rb", 0) as results:
+        self.linked[member.number] = far_back
+        with line, far_line, back, open(os.memfd_create("oakum-results"), "rb", 0) as results:
             far = [far_line.fileno(), far_back.fileno(), results.fileno()]
             member.wire.post(Attach(self.number), [*far, self.arena])
             self.wire.post(
@@ -43,6 +45,10 @@ class Caller:
 
     def close(self) -> None:
         self.wire.close()
+        for far_back in self.linked.values():
+            # A caller that was dropped for stalling still has its end, and a worker may be waiting on it.
+            with far_back, contextlib.suppress(OSError):
+                far_back.shutdown(socket.SHUT_RDWR)
         if self.arena is not None:
             os.close(self.arena)
 
@@ -73,7 +79,7 @@ class Callers:
         guilty, ticket = running or (0, 0)
         for caller in self.all:
             if member.number in caller.linked:
-                caller.linked.remove(member.number)
+                caller.linked.pop(member.number).close()
                 caller.departures.append(
                     Departure(member.number, ticket * (caller.number == guilty), problem)
                 )

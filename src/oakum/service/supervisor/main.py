@@ -7,6 +7,7 @@ import resource
 import select
 import signal
 import time
+import traceback
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
@@ -184,6 +185,20 @@ class Supervisor:
                 self._callers.all.append(Caller(adopt(descriptor), is_owner=False))
 
     def _listen(self, caller: Caller) -> None:
+        try:
+            self._obey(caller)
+        except Exception:
+            if caller.is_owner:
+                raise
+            traceback.print_exc()  # What another program has garbled costs only its own connection.
+            caller.wire.ended = True
+        if caller.wire.ended:
+            self._callers.all.remove(caller)
+            caller.close()
+            if caller.is_owner:
+                self._close(at_once=True)
+
+    def _obey(self, caller: Caller) -> None:
         for message, descriptors in caller.wire.receive():
             if isinstance(message, Hello):
                 caller.arena = descriptors[0]
@@ -204,11 +219,6 @@ class Supervisor:
                         crew.restart()
                     if not crew.is_fallback:
                         crew.wake()
-        if caller.wire.ended:
-            self._callers.all.remove(caller)
-            caller.close()
-            if caller.is_owner:
-                self._close(at_once=True)
 
     def _expect_timeout(self, seconds: float) -> None:
         self._nap = min(self._nap, max(seconds, _SHORTEST_NAP))

@@ -1,0 +1,103 @@
+"""``oakum serve``: its flags."""
+
+import json
+from typing import Annotated, Any
+
+import typer
+
+from oakum.cli.flags import Socket, read_seconds
+from oakum.core.errors import OakumError
+
+_TIMES = ("timeout", "load_timeout", "idle", "wait")
+_OWN = ("load", "socket", "drain_timeout", "metrics_port", "metrics_host", "record")
+
+
+def _flag(panel: str, metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel=panel, show_default=False)
+
+
+def _service(metavar: str, text: str) -> Any:
+    return _flag("Service", metavar, text)
+
+
+def _guard(metavar: str, text: str) -> Any:
+    return _flag("Guard", metavar, text)
+
+
+def _memory(metavar: str, text: str) -> Any:
+    return _flag("Memory", metavar, text)
+
+
+def serve(
+    context: typer.Context,
+    load: Annotated[str, typer.Argument(metavar="MODULE:LOAD", help="The function that loads the model.")],
+    socket: Socket,
+    drain_timeout: Annotated[
+        str, typer.Option(metavar="TIME", help="How long requests get to finish after SIGTERM.")
+    ] = "25",
+    metrics_port: Annotated[
+        int | None, typer.Option(metavar="PORT", min=0, max=65535, help="Serve Prometheus metrics there.")
+    ] = None,
+    metrics_host: Annotated[str, typer.Option(metavar="HOST", help="Their address.")] = "127.0.0.1",
+    record: Annotated[str | None, typer.Option(metavar="PATH", help="Write a timeline there.")] = None,
+    devices: Annotated[str | None, _service("LIST", "Such as cuda:0,cuda:1, or all.")] = None,
+    workers: Annotated[int | None, _service("N", "Processes that serve on each device: 1.")] = None,
+    standby: Annotated[int | None, _service("N", "Loaded spares on each device: 0.")] = None,
+    warmup: Annotated[str | None, _service("JSON", "A list of arguments for each new worker.")] = None,
+    timeout: Annotated[str | None, _service("TIME", "How long a request may run.")] = None,
+    load_timeout: Annotated[str | None, _service("TIME", "How long loading may take: 600.")] = None,
+    idle: Annotated[str | None, _service("TIME", "Leave the GPU after so long with no request.")] = None,
+    queue: Annotated[int | None, _service("N", "Requests that may wait in each client: 1024.")] = None,
+    queue_bytes: Annotated[str | None, _service("SIZE", "Their size, and that of a result: 1GiB.")] = None,
+    cpu_load: Annotated[str | None, _service("MODULE:LOAD", "The loader for CPU workers.")] = None,
+    preload: Annotated[str | None, _service("LIST", "Modules to import before workers fork.")] = None,
+    fallback: Annotated[str | None, _guard("LIST", "out_of_memory, busy, context_lost, or all.")] = None,
+    wait: Annotated[str | None, _guard("TIME", "How long a request may queue.")] = None,
+    slots: Annotated[int | None, _guard("N", "Requests at once on a GPU, from each client.")] = None,
+    cpu_slots: Annotated[int | None, _guard("N", "CPU workers for a GPU service.")] = None,
+    split: Annotated[str | None, _guard("LIST", "Parameters to halve after out-of-memory.")] = None,
+    retry: Annotated[bool, _guard("", "Run a request again after out-of-memory.")] = True,
+    limit: Annotated[str | None, _memory("SIZE", "The most for the whole service on each GPU.")] = None,
+    spill: Annotated[str | None, _memory("SIZE", "Host memory that may stand in for the GPU's.")] = None,
+    pool: Annotated[str | None, _memory("KIND", "paged, naive, round or none.")] = None,
+    reserve: Annotated[str | None, _memory("SIZE", "Free memory below which caches are emptied.")] = None,
+    page_size: Annotated[str | None, _memory("SIZE", "For the naive and round pools.")] = None,
+    large_round_size: Annotated[str | None, _memory("SIZE", "For the naive and round pools.")] = None,
+    round_cutoff: Annotated[int | None, _memory("N", "For the round pool.")] = None,
+) -> None:
+    """Run one Service for other programs, which call it through oakum.connect(PATH)."""
+    from oakum.cli import serving
+    from oakum.service.remote.address import read_path
+
+    flags = {name: value for name, value in context.params.items() if value is not None and name not in _OWN}
+    metrics = None if metrics_port is None else (metrics_host.strip(), metrics_port)
+    try:
+        patience = read_seconds("drain_timeout", drain_timeout)
+        serving.run(load, _options(flags), read_path(socket), patience, metrics, record)
+    except (ValueError, OakumError, OSError) as error:
+        typer.echo(f"oakum serve: {error}", err=True)
+        raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
+
+
+def _options(flags: dict[str, Any]) -> dict[str, Any]:
+    """The keywords of ``Service``, which checks them."""
+    options = {name: read_seconds(name, text) if name in _TIMES else text for name, text in flags.items()}
+    if "wait" in options and options["wait"] is None:
+        options["wait"] = float("inf")  # For Service, None would be the default, which may be 0.
+    if (word := flags.get("fallback", "").strip().lower()) in ("all", "true", "none", "false"):
+        options["fallback"] = word in ("all", "true")
+    if flags.get("preload", "-").strip().lower() in ("", "none"):
+        options["preload"] = ()
+    if "warmup" in flags:
+        options["warmup"] = _arguments(flags["warmup"])
+    return options
+
+
+def _arguments(text: str) -> tuple[object, ...]:
+    try:
+        arguments = json.loads(text)
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, list):
+        raise ValueError(f"""warmup must be a JSON list of arguments, such as '["hi"]', not {text!r:.80}.""")
+    return tuple(arguments)

@@ -1,0 +1,126 @@
+"""``oakum serve``: its life, from taking the socket to the end of the drain."""
+
+import contextlib
+import logging
+import math
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from oakum.core.errors import OakumError, Unavailable
+from oakum.service.client import Service
+from oakum.service.remote.address import Listener
+from oakum.service.remote.gateway import Gateway
+from oakum.timeline.recording import Recording
+
+_STOPS = {signal.SIGTERM, signal.SIGINT}
+_LOOK_SECONDS = 0.02
+
+_log = logging.getLogger("oakum.serve")
+
+
+def run(
+    load: str,
+    options: dict[str, Any],
+    path: str,
+    drain_timeout: float | None,
+    metrics: tuple[str, int] | None,
+    record: str | None,
+) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("oakum").setLevel(logging.INFO)
+    sys.path.insert(0, os.getcwd())  # Where workers look first for the module.
+    signals = _Signals()
+    with contextlib.ExitStack() as stack:
+        # Whatever can be refused comes before the model is loaded.
+        listener = stack.enter_context(contextlib.closing(_listen(path)))
+        watch = None if metrics is None else _serve_metrics(*metrics)
+        timeline = None
+        if record is not None:
+            recording = stack.enter_context(contextlib.closing(Recording(record)))
+            recording.start()
+            timeline = recording.address
+        service = Service(load, **options)
+        stack.callback(service.close, 0)
+        gateway = Gateway(service, listener, timeline)
+        if watch is not None:
+            watch(gateway)
+        _log.info("Serving %s at %s, as pid %d.", gateway.name, path, os.getpid())
+
+        _announce(service, service.wait_ready)
+        while not signals.wait(None) & _STOPS:
+            _log.info("Replacing the workers.")
+            _announce(service, service.restart)
+        if _drain(gateway, signals, math.inf if drain_timeout is None else drain_timeout):
+            service.close()
+    _log.info("Stopped.")
+
+
+class _Signals:
+    """They go to a pipe, so that none breaks into the service's own code."""
+
+    def __init__(self) -> None:
+        self._pipe, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(far, warn_on_full_buffer=False)
+        for number in (*_STOPS, signal.SIGHUP):
+            signal.signal(number, lambda *_: None)
+
+    def wait(self, seconds: float | None) -> set[int]:
+        return set(os.read(self._pipe, 256)) if select.select([self._pipe], [], [], seconds)[0] else set()
+
+
+def _listen(path: str) -> Listener:
+    try:
+        return Listener(path)
+    except OSError as error:
+        raise Unavailable(f"No socket can be made in {os.path.dirname(path)}: {error.strerror}.") from None
+
+
+def _serve_metrics(host: str, port: int) -> Callable[[Gateway], None]:
+    from oakum.integrations.prometheus import Collector  # It says how to install what is imported next.
+
+    # isort: split
+    from prometheus_client import CollectorRegistry, start_http_server
+
+    if not host:
+        raise ValueError("metrics_host is empty. Write 0.0.0.0 to listen on every address.")
+    registry = CollectorRegistry()
+    try:
+        server, _ = start_http_server(port, host, registry)
+    except OSError as error:
+        raise Unavailable(f"Metrics cannot be served at {host}, port {port}: {error.strerror}.") from None
+    _log.info("Metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, server.server_port)
+    return lambda gateway: registry.register(Collector(gateway, memory=False))
+
+
+def _announce(service: Service, wait: Callable[[], object]) -> None:
+    def watch() -> None:
+        try:
+            wait()
+        except OakumError as error:
+            if service.health().state != "closed":
+                _log.error("%s", error, exc_info=error.__cause__)
+                _log.error("The service is %s. SIGHUP loads it again.", service.health().state)
+        else:
+            workers = (f"{each.role} {each.pid} on {each.device}" for each in service.health().workers)
+            _log.info("Ready: %s.", ", ".join(workers))
+
+    threading.Thread(target=watch, name="oakum-announce", daemon=True).start()
+
+
+def _drain(gateway: Gateway, signals: _Signals, seconds: float) -> bool:
+    """Whether every client has finished."""
+    _log.info("Draining. Another signal stops at once.")
+    gateway.drain()
+    deadline = time.monotonic() + seconds
+    while not gateway.wait_drained(_LOOK_SECONDS):
+        if signals.wait(0) & _STOPS or time.monotonic() >= deadline:
+            health = gateway.health()
+            _log.warning("Stopping with %d unfinished requests.", health.queued + health.running)
+            return False
+    return True

@@ -1,0 +1,174 @@
+"""Prometheus metrics for guards, services, events and memory. It needs the ``prometheus`` extra."""
+
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from oakum.core.errors import Unavailable
+from oakum.core.events import Event, on_event
+from oakum.devices.report import report
+from oakum.recovery.guard import Guarded, GuardedMethod
+from oakum.service.client import Service
+from oakum.service.health import Health
+from oakum.service.remote import usage
+from oakum.service.remote.client import Client
+from oakum.service.remote.gateway import Gateway
+
+try:
+    from prometheus_client import registry
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+except ModuleNotFoundError as error:
+    raise Unavailable('Metrics need prometheus-client: pip install "oakum[prometheus]"') from error
+
+_STATES = ("starting", "ready", "degraded", "asleep", "failed", "closed")
+
+# Name, labels and help. A name that ends with _total is a counter.
+_METRICS = {
+    "guard_calls_total": ("guard outcome", "Calls that returned from a GPU or from the CPU, or failed."),
+    "guard_retries_total": ("guard", "Attempts made again after out-of-memory."),
+    "guard_splits_total": ("guard", "Times that a batch was halved."),
+    "guard_running_calls": ("guard", "Calls that are running."),
+    "guard_waiting_calls": ("guard", "Calls that are waiting for a slot."),
+    "service_up": ("service", "1 when the service is ready, degraded or asleep."),
+    "service_state": ("service state", "1 for the state that the service is in."),
+    "service_workers": ("service device role", "Workers that have loaded."),
+    "service_queued_requests": ("service", "Requests that are waiting for a worker."),
+    "service_running_requests": ("service", "Requests that workers have been given."),
+    "service_requests_total": ("service outcome", "Requests that completed, or were accepted and failed."),
+    "service_faults_total": ("service", "Dead contexts, deaths and missed deadlines."),
+    "service_restarts_total": ("service", "Workers that were replaced, for any reason."),
+    "service_retries_total": ("service", "Attempts made again after out-of-memory."),
+    "service_splits_total": ("service", "Times that a batch was halved."),
+    "service_fallbacks_total": ("service", "Requests that went to the CPU instead of a GPU."),
+    "service_last_fault_timestamp_seconds": ("service", "When the last fault happened, since the epoch."),
+    "service_shared_weights_bytes": ("service", "The size of the shared weights, over all devices."),
+    "service_worker_memory_bytes": ("service device role", "What workers hold, with their contexts."),
+    "events_total": ("kind reason device", "Events in this process."),
+    "memory_live_bytes": ("device holder", "Memory in use, by who holds it."),
+    "memory_cached_bytes": ("device holder", "Memory that is held for reuse."),
+    "memory_spilled_bytes": ("device", "Host memory that stands in for the GPU's."),
+    "memory_limit_bytes": ("device", "The most that this process may allocate."),
+    "device_capacity_bytes": ("device", "All of the device's memory."),
+    "device_free_bytes": ("device", "Memory that no process holds."),
+}
+
+Sample = tuple[str, tuple[str, ...], float | None]
+
+
+class Collector(registry.Collector):
+    """Reads the given guards, services and clients at each scrape, and this process's events and memory::
+
+        prometheus_client.REGISTRY.register(Collector(find_faces, classifier=service))
+
+    A keyword gives the label, which is otherwise the guard's or service's name, or a client's socket.
+    A scrape makes no context and wakes no service. ``memory=False`` leaves out this process's memory.
+    """
+
+    def __init__(self, *watched: object, memory: bool = True, **named: object) -> None:
+        if not isinstance(memory, bool):
+            raise TypeError(f"memory must be True or False, not {memory!r:.80}.")
+        self._watched: dict[tuple[bool, str], Any] = {}
+        for label, each in [*((None, each) for each in watched), *named.items()]:
+            is_guard, own_name = _identify(each)
+            if self._watched.setdefault((is_guard, label or own_name), each) != each:
+                raise ValueError(f"Two are called {label or own_name!r}. Pass them by different keywords.")
+        self._has_memory = memory
+        self._events: Counter[tuple[str, str, str]] = Counter()
+        self._lock = threading.RLock()
+        self.close = on_event(self._count)
+        """Stops counting events."""
+
+    def describe(self) -> Iterator[Metric]:
+        yield from _families().values()
+
+    def collect(self) -> Iterator[Metric]:
+        families = _families()
+        # Several parts may tell of one device, and a series must appear only once.
+        for (name, labels), value in {sample[:2]: sample[2] for sample in self._samples()}.items():
+            if value is not None:
+                families[name].add_metric(labels, value)
+        yield from (family for family in families.values() if family.samples)
+
+    def _samples(self) -> Iterator[Sample]:
+        if self._has_memory:
+            yield from _of_memory()
+        for (is_guard, label), each in self._watched.items():
+            yield from _of_guard(label, each) if is_guard else _of_service(label, each.health())
+        with self._lock:
+            events = self._events.copy()
+        yield from (("events_total", labels, count) for labels, count in events.items())
+
+    def _count(self, event: Event) -> None:
+        with self._lock:
+            self._events[event.kind, event.reason, event.device or ""] += 1
+
+
+def _identify(watched: object) -> tuple[bool, str]:
+    """Whether it is a guard, and its name."""
+    if isinstance(watched, Guarded | GuardedMethod):
+        return True, watched.__qualname__
+    if isinstance(watched, Service | Client):
+        return False, watched._session.name
+    if isinstance(watched, Gateway):
+        return False, watched.name
+    raise TypeError(f"Collector takes guarded functions, services and clients, not {watched!r:.80}.")
+
+
+def _families() -> dict[str, CounterMetricFamily | GaugeMetricFamily]:
+    return {
+        name: (CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily)(
+            f"oakum_{name}", text, labels=labels.split()
+        )
+        for name, (labels, text) in _METRICS.items()
+    }
+
+
+def _of_guard(label: str, guarded: Guarded[..., object]) -> Iterator[Sample]:
+    stats = guarded.stats()
+    yield "guard_calls_total", (label, "gpu"), stats.gpu_calls
+    yield "guard_calls_total", (label, "cpu"), stats.cpu_calls
+    yield "guard_calls_total", (label, "failed"), stats.failures
+    yield "guard_retries_total", (label,), stats.retries
+    yield "guard_splits_total", (label,), stats.splits
+    yield "guard_running_calls", (label,), stats.running
+    yield "guard_waiting_calls", (label,), stats.waiting
+
+
+def _of_service(label: str, health: Health) -> Iterator[Sample]:
+    yield "service_up", (label,), int(health.ok)
+    yield from (("service_state", (label, state), int(state == health.state)) for state in _STATES)
+    if health.last_fault and health.last_fault.kind == "unreachable":
+        return  # Its counts are unknown, and a zero would read as a reset.
+    yield "service_queued_requests", (label,), health.queued
+    yield "service_running_requests", (label,), health.running
+    yield "service_requests_total", (label, "completed"), health.completed
+    yield "service_requests_total", (label, "failed"), health.failed
+    for name in ("faults", "restarts", "retries", "splits", "fallbacks"):
+        yield f"service_{name}_total", (label,), getattr(health, name)
+    if health.last_fault is not None:
+        yield "service_last_fault_timestamp_seconds", (label,), health.last_fault.time
+    yield "service_shared_weights_bytes", (label,), health.shared_bytes
+
+    memory = usage.measure(health.workers)
+    for device, role in {(worker.device, worker.role) for worker in health.workers}:
+        pids = [worker.pid for worker in health.workers if (worker.device, worker.role) == (device, role)]
+        sizes = [memory.workers[pid] for pid in pids if pid in memory.workers]
+        yield "service_workers", (label, device, role), len(pids)
+        yield "service_worker_memory_bytes", (label, device, role), sum(sizes) if sizes else None
+    for device, card in memory.cards.items():
+        yield "device_capacity_bytes", (device,), card.total
+        if card.free is not None:
+            yield "device_free_bytes", (device,), card.free
+
+
+def _of_memory() -> Iterator[Sample]:
+    for holdings in report().devices:
+        device = (holdings.device,)
+        for holder in holdings.holders:
+            yield "memory_live_bytes", (*device, holder.name), holder.live
+            yield "memory_cached_bytes", (*device, holder.name), holder.cached
+        yield "memory_spilled_bytes", device, holdings.spilled
+        yield "memory_limit_bytes", device, holdings.limit
+        yield "device_capacity_bytes", device, holdings.total
+        yield "device_free_bytes", device, holdings.free

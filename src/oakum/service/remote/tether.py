@@ -1,0 +1,141 @@
+"""A client's tie to ``oakum serve``: it gets the supervisor's wire, reports counts, and hears of a drain."""
+
+import contextlib
+import importlib
+import socket
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from oakum.core.errors import Unavailable
+from oakum.service.caller.connection import Connection
+from oakum.service.caller.dispatcher import Limits
+from oakum.service.messages import Rules
+from oakum.service.remote.channel import Channel, greet
+from oakum.service.remote.framing import BadFrame, encode
+from oakum.service.wire import adopt
+
+_REPORT_SECONDS = 0.2
+# The gateway takes a client that says nothing to have stalled.
+_PULSE_SECONDS = 1.0
+
+
+class Tether:
+    """The ``Source`` of one connection. Raises ``Unavailable`` if it cannot greet the service."""
+
+    is_owner = False
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._lock = threading.Lock()
+        self._connection: Connection | None = None
+        self._reported: Counter[str] = Counter()
+        self._load = (0, 0)
+        self._number = self._reports = 0
+        self._timeline: str | None = None
+        self._leave_timeline: Callable[[], None] | None = None
+        self._channel, self.limits = self._greet()
+
+    def start(self, connection: Connection) -> None:
+        self._connection = connection
+        self._watch()
+        if self._timeline is not None:  # By name, since the timeline is built on the service.
+            guests = importlib.import_module("oakum.timeline.guests")
+            self._leave_timeline = guests.join(self._timeline, self.limits.name)
+
+    def flush(self) -> tuple[int, int]:
+        """Reports now. Returns this client's number, and how many reports it has made."""
+        with contextlib.suppress(OSError):
+            self._report(self._channel, always=False)
+        return self._number, self._reports
+
+    def connect(self) -> socket.socket:
+        if self._channel.descriptor is None:  # The first wire has been used, and has ended.
+            self._hang_up()
+            try:
+                self._channel, _ = self._greet()
+            except Unavailable as error:
+                raise OSError(str(error)) from error
+            self._watch()
+        descriptor, self._channel.descriptor = self._channel.descriptor, None
+        assert descriptor is not None
+        return adopt(descriptor)
+
+    def reap(self, *, kill: bool = False) -> str:
+        return "is out of this process's reach"
+
+    def disown(self) -> None:
+        self._channel.close()
+        self._stop_recording()
+
+    def close(self) -> None:
+        self._hang_up()
+        self._connection = None
+        self._stop_recording()
+
+    def _stop_recording(self) -> None:
+        leave, self._leave_timeline = self._leave_timeline, None
+        if leave is not None:
+            leave()
+
+    def _greet(self) -> tuple[Channel, Limits]:
+        channel, welcome = greet(self._path, "call")
+        if channel.descriptor is None:
+            channel.close()
+            raise Unavailable("This process has too many open files. Raise the limit with `ulimit -n`.")
+        self._timeline, self._number, self._reports = welcome["timeline"], welcome["number"], 0
+        fallback = frozenset(welcome["fallback"])
+        rules = Rules(welcome["wait"], fallback, welcome["slots"], welcome["cpu_slots"], None)
+        limits = Limits(welcome["name"], rules, welcome["queue"], welcome["queue_bytes"], welcome["timeout"])
+        return channel, limits
+
+    def _hang_up(self) -> None:
+        """The channel's thread closes it, so that its descriptor is not reused under that thread."""
+        self.flush()
+        with self._lock, contextlib.suppress(OSError):
+            self._channel.socket.shutdown(socket.SHUT_RDWR)
+
+    def _watch(self) -> None:
+        threading.Thread(target=self._run, args=(self._channel,), name="oakum-tether", daemon=True).start()
+
+    def _run(self, channel: Channel) -> None:
+        spoke_at = time.monotonic()
+        with contextlib.suppress(OSError, BadFrame):  # The wire ends too, and the connection acts on that.
+            while True:
+                try:
+                    if channel.receive(_REPORT_SECONDS) is None:
+                        break
+                    if connection := self._connection:  # The gateway says nothing but "drain".
+                        connection.close_soon()
+                except TimeoutError:
+                    pass
+                if self._report(channel, always=time.monotonic() - spoke_at >= _PULSE_SECONDS):
+                    spoke_at = time.monotonic()
+        with self._lock:
+            channel.socket.close()
+
+    def _report(self, channel: Channel, *, always: bool) -> bool:
+        """Sends the load now, and what has been counted since the last report."""
+        if (connection := self._connection) is None:
+            return False
+        exchange = connection.exchange
+        with self._lock:
+            events, running = exchange.notes.counts, len(exchange.dispatcher.running())
+            load = max(0, len(exchange.dispatcher.requests) - running), running
+            counts = Counter(
+                completed=exchange.completed,
+                failed=exchange.failed,
+                retries=events["retry"],
+                splits=events["split"],
+                fallbacks=events["fallback"],
+            )
+            if not always and (counts, load) == (self._reported, self._load):
+                return False
+            frame = encode("report", queued=load[0], running=load[1], **(counts - self._reported))
+            try:
+                channel.send(frame, seconds=0)  # So small a frame goes whole, or not at all.
+            except TimeoutError:
+                return False
+            self._reported, self._load, self._reports = counts, load, self._reports + 1
+            return True

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 _Process = tuple[bytes | None, str]
@@ -38,8 +39,11 @@ def become(command: list[str], environment: dict[str, str]) -> NoReturn:
         os._exit(127 if missing else 126)
 
 
-def supervise(command: list[str], environment: dict[str, str]) -> int:
-    """Runs the command as a child, passes signals on to it, and returns its wait status."""
+def supervise(command: list[str], environment: dict[str, str], started: Callable[[], None]) -> int:
+    """Runs the command as a child, passes signals on to it, and returns its wait status.
+
+    ``started`` may start threads: the fork is over by then, and they inherit a mask that leaves signals here.
+    """
     import ctypes
 
     awaited = signal.valid_signals() - _NOT_FORWARDED
@@ -53,6 +57,7 @@ def supervise(command: list[str], environment: dict[str, str]) -> int:
         signal.signal(signal.SIGCHLD, on_child)
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         become(command, environment)
+    started()
     while True:
         received = signal.sigwaitinfo(awaited)
         if received.si_signo == signal.SIGCHLD:

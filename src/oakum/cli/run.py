@@ -30,20 +30,45 @@ def run(arguments: list[str]) -> NoReturn:
         parser.error(str(error))
     except (OakumError, OSError, RuntimeError) as error:
         parser.exit(125, f"{parser.prog}: the command was not started: {error}\n")
-    if not options.report:
+    if options.record is not None:
+        status = _supervise_and_record(parser, options.record, command, environment, settings, ledger)
+    elif options.report:
+        status = launching.supervise(command, environment, lambda: None)
+    else:
         launching.become(command, environment)
-    status = launching.supervise(command, environment)
-    from oakum.cli.peaks import describe_peaks
+    if options.report:
+        from oakum.cli.peaks import describe_peaks
 
-    with contextlib.suppress(OSError):  # The command's status matters more than a reader who has gone.
-        os.write(2, describe_peaks(_native.read_ledger(ledger) if ledger else []).encode())
+        with contextlib.suppress(OSError):  # The command's status matters more than a reader who has gone.
+            os.write(2, describe_peaks(_native.read_ledger(ledger) if ledger else []).encode())
     launching.end_as(status)
+
+
+def _supervise_and_record(
+    parser: argparse.ArgumentParser,
+    path: str,
+    command: list[str],
+    environment: dict[str, str],
+    settings: dict[str, str],
+    ledger: str | None,
+) -> int:
+    from oakum.memory.settings import configure
+    from oakum.timeline.recording import Recording
+
+    try:
+        recording = Recording(path)
+    except (OakumError, OSError) as error:
+        parser.exit(125, f"{parser.prog}: the command was not started, as it cannot be recorded: {error}\n")
+    configure(None, settings)  # So that the timeline shows the command's limit.
+    environment["OAKUM_RECORDING"] = recording.address
+    with contextlib.closing(recording):
+        return launching.supervise(command, environment, lambda: recording.start(ledger))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="oakum run",
-        usage="%(prog)s [--limit SIZE] [--adopt] [--spill SIZE] [--report] -- COMMAND...",
+        usage="%(prog)s [--limit SIZE] [--adopt] [--spill SIZE] [--report] [--record FILE] -- COMMAND...",
         description=SUMMARY,
         allow_abbrev=False,
     )
@@ -52,6 +77,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--adopt", action="store_true", help="serve their plain allocations from Oakum's pool")
     add("--spill", metavar="SIZE", help="host memory that may stand in for GPU memory; implies --adopt")
     add("--report", action="store_true", help="print each library's peak on stderr at the end")
+    add("--record", metavar="FILE", help="write a timeline there, for Perfetto or `oakum plot`")
     add("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     return parser
 

@@ -24,6 +24,7 @@ from oakum.service.messages import Plan, Recipe, Rules
 _GUARD_OPTIONS = ("slots", "fallback", "cpu_slots", "wait", "cost", "split", "result_device", "retry")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
 _OWN_OPTIONS = "devices workers standby timeout load_timeout idle queue queue_bytes cpu_load preload warmup"
+OPTIONS = (*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS)
 
 # The core checks settings as it stores them. These go to a device that no machine has.
 _NO_SUCH_DEVICE = 1 << 20
@@ -138,7 +139,7 @@ def _count(name: str, value: object, least: int, most: int) -> int:
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
-    known = [*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS]
+    known = OPTIONS
     for name in options:
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, 1)

@@ -36,7 +36,8 @@ class Reader:
     def __init__(self, ledger: str | None) -> None:
         self._ledger = ledger
         self._workers: dict[int, str | None] = {}
-        self._peaks: dict[tuple[object, ...], int] | None = None
+        self._peaks: dict[tuple[object, ...], int] | None = {} if ledger else None
+        """None until the first reading, since this process's earlier peaks are not the recording's."""
         self._seen: dict[str, None] = {}
 
     def read(self) -> dict[str, Reading]:

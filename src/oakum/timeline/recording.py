@@ -68,7 +68,10 @@ class Recording:
     def start(self, ledger: str | None = None) -> None:
         """With a ``ledger``, the memory is that of the processes which share it."""
         self._scribe.listen()
-        thread = threading.Thread(target=self._watch, args=[Reader(ledger)], name="oakum-record", daemon=True)
+        reader = Reader(ledger)
+        if ledger is None:  # Before the block can change anything.
+            self._take_reading(reader)
+        thread = threading.Thread(target=self._watch, args=[reader], name="oakum-record", daemon=True)
         thread.start()
         self._thread = thread
 

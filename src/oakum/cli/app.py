@@ -3,10 +3,16 @@
 import typer
 
 from oakum.cli.doctor import doctor
+from oakum.cli.plot import plot
 from oakum.cli.run import SUMMARY, run
+from oakum.cli.serve import serve
+from oakum.cli.status import status
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 app.command()(doctor)
+app.command()(plot)
+app.command()(serve)
+app.command()(status)
 
 
 @app.command(

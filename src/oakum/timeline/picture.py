@@ -72,12 +72,13 @@ def _draw_memory(panel: Any, timeline: Timeline, device: str, colours: dict[str,
 
     legend = _draw_holders(panel, memory, colours, scale)
     for name, highest, label, style in (
-        (CARD_USED, used, "Used on the card, by all", {"color": _GREY, "linewidth": 0.8}),
+        (CARD_USED, used, "All that the card holds", {"color": _GREY, "linewidth": 0.8}),
         (LIMIT, limit, "Limit", {"color": _INK, "linewidth": 1.3, "linestyle": "--"}),
         (CARD_TOTAL, total, "The card's total", {"color": _GREY, "linewidth": 1.3, "linestyle": ":"}),
     ):
         if 0 < highest <= top:
-            sizes = [(values.get(name) or math.nan) / scale for _, values in bounds]
+            absent = 0 if name == CARD_USED else math.nan
+            sizes = [(values.get(name) or absent) / scale for _, values in bounds]
             legend += panel.step([when for when, _ in bounds], sizes, where="post", label=label, **style)
     legend += _draw_faults(panel, timeline, device)
 
@@ -138,7 +139,7 @@ def _draw_calls(panel: Any, lanes: list[tuple[str, set[tuple[float, float, bool]
         for failed, label, colour in ((False, "Calls", _GREY), (True, "Failed or unfinished", _RED)):
             # Each is a little short, so that calls in a row can be told apart, and none is too thin to see.
             spans = [
-                (start, max(end - start - seconds / 500, seconds / 600))
+                (start, max(end - start - seconds / 500, seconds / 400))
                 for start, end, outcome in calls
                 if outcome == failed
             ]

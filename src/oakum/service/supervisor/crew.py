@@ -46,16 +46,13 @@ class Crew:
         self._early_deaths = 0
         self._start_at = 0.0
         self._budget: Budget | None = None
+        self.limit: int | None = None
+        """In bytes, from when a worker first loads."""
         self._is_vacating = False
         self._ready_at = self._used_at = self._grace = 0.0
 
     def having(self, *roles: str) -> list[Member]:
         return [member for member in self.members if member.role in roles]
-
-    @property
-    def limit(self) -> int | None:
-        """In bytes, once a worker has loaded."""
-        return None if self._budget is None else self._budget.limit
 
     @property
     def is_complete(self) -> bool:
@@ -99,7 +96,7 @@ class Crew:
             self._callers.emit("recovery", self.device, "loaded", pid=member.pid)
         self.trouble, self._failures, self._has_loaded, self.is_starting = None, 0, True, False
         if self._budget is None and ready.limit is not None:
-            self._budget = Budget(ready.limit, ready.footprint)
+            self._budget, self.limit = Budget(ready.limit, ready.footprint), ready.limit
 
     def load_failed(self, member: Member, problem: Problem) -> None:
         member.is_accounted_for = True

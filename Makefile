@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(shell find native -type f)
 
-.PHONY: example test lint test-native format clean
+.PHONY: example test lint test-native test-ray benchmark-ray format clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -39,6 +39,14 @@ test-native: $(VENV)/tools.done
 	$(call sanitize,asan,address$(COMMA)undefined)
 	$(call sanitize,tsan,thread)
 
+# Too heavy for `make test`.
+test-ray: $(VENV)/ray.done
+	$(INSTALL) pytest pytest-timeout
+	TEST_RAY=1 $(OFFLINE) "$(BIN)/python" -m pytest tests/ray_cluster $(ARGS)
+
+benchmark-ray: $(VENV)/ray.done
+	$(OFFLINE) "$(BIN)/python" -m benchmarks.ray_serve $(ARGS)
+
 clean:
 	rm -rf build "$(VENV)"/*.done
 
@@ -48,9 +56,13 @@ $(VENV)/tools.done: constraints.txt
 	@touch $@
 
 # The build folder is kept, so only what has changed is compiled again.
-$(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done: $(VENV)/%.done: $(VENV)/tools.done pyproject.toml $(NATIVE)
+$(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done $(VENV)/ray.done: $(VENV)/%.done: \
+		$(VENV)/tools.done pyproject.toml $(NATIVE)
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
 	@touch $@
+
+# Runs a command with no network but loopback, since Ray looks up outside addresses as it starts.
+OFFLINE := unshare --map-root-user --net sh -c 'ip link set lo up && exec "$$@"' sh
 
 COMMA := ,
 C_FILES := find native benchmarks examples tests -type f \( -name '*.[ch]' -o -name '*.[ch]pp' \) -print0

@@ -69,6 +69,11 @@ std::optional<oakum_block> GpuMemory::rescue(std::size_t size, const StreamIdent
   const bool card_is_short = size <= pool.total_bytes() && pool.free_bytes() < size + 2 * kMiB;
   bool made_room = card_is_short && HandleLibrary::destroy_idle(*pool.gpu);
   made_room |= spill && spill->make_way(size);
+  if (const auto tidy = tidy_front.load()) {
+    const std::size_t before = std::min(meter.room(), pool.free_bytes()) + pool.figures().cached;
+    tidy(pool.device);
+    made_room |= std::min(meter.room(), pool.free_bytes()) + pool.figures().cached > before;
+  }
   if (const auto block = made_room ? pool.allocate_if_possible(size, stream) : std::nullopt) return block;
   if (!spill || spill->budget() == 0) return {};
   const std::optional<oakum_block> block = spill->allocate(size, stream);

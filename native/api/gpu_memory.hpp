@@ -21,6 +21,9 @@ class GpuMemory final : public Pool::Keeper {
   std::optional<oakum_block> rescue(std::size_t size, const StreamIdentity& stream) override;
   std::size_t spill_budget() override;
 
+  // Set by the front. It drops what dead contexts took with them, and trims the driver's own pools.
+  static inline std::atomic<void (*)(int gpu)> tidy_front{nullptr};
+
   Meter meter;
   Pool pool;
 

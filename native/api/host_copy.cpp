@@ -52,6 +52,14 @@ HostCopy::~HostCopy() {
   }
 }
 
+void HostCopy::restore(const std::vector<Range>& ranges) {
+  std::erase_if(pieces_, [&](const Piece& piece) {
+    const auto after = std::ranges::upper_bound(ranges, piece.range.address, {}, &Range::address);
+    return after == ranges.begin() || std::prev(after)->end() <= piece.range.address;
+  });
+  if (!pieces_.empty()) transfer(false);
+}
+
 void HostCopy::transfer(bool to_host) {
   const std::size_t count = thread_count(pieces_.size());
   const oakum_block slots = pinned_.allocate(count * kSlot, nullptr);

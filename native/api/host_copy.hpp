@@ -16,7 +16,8 @@ class HostCopy {
   HostCopy(const HostCopy&) = delete;
 
   void save() { transfer(true); }
-  void restore() { transfer(false); }
+  // Only what lies in `ranges`, which are in order.
+  void restore(const std::vector<Range>& ranges);
 
   std::size_t size = 0;
 

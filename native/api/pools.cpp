@@ -184,6 +184,7 @@ void reset(int index, bool force) {
   empty_cache(index);
   if (pinned) pinned->empty_cache();
   gpu.context.destroy(force);
+  if (const auto tidy = GpuMemory::tidy_front.load()) tidy(index);
 }
 
 }  // namespace oakum

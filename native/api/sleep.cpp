@@ -10,7 +10,7 @@ namespace {
 
 struct Bed {
   std::mutex mutex;
-  std::vector<std::pair<Pool*, std::unique_ptr<HostCopy>>> copies;
+  std::map<Pool*, std::unique_ptr<HostCopy>> copies;
 };
 
 Bed& bed_of(int index) {
@@ -18,9 +18,25 @@ Bed& bed_of(int index) {
   return beds[index];
 }
 
-std::size_t parked_bytes(const Bed& bed) {
+// The main pool goes first, since the spill pool takes whatever room there is.
+std::size_t bring_back(int index, Bed& bed) {
   std::size_t bytes = 0;
-  for (const auto& [pool, copy] : bed.copies) bytes += copy->size;
+  for (Pool* pool : pools_of(index)) {
+    const auto copy = bed.copies.find(pool);
+    if (copy == bed.copies.end()) continue;
+    const auto restore = [&](const std::vector<Range>& ranges) {
+      copy->second->restore(ranges);
+      for (const Range& range : ranges) bytes += range.size;
+    };
+    if (!pool->unpark(restore)) {
+      const std::size_t room = std::min(pool_of(index).free_bytes(), memory_of(index).meter.room());
+      fail(OAKUM_OUT_OF_MEMORY, index, "Cannot wake ", device_name(index), ": it needs ",
+           format_size(pool->held()), ", and there is room for ", format_size(room),
+           ". The host still has it all: make room, and wake it again.");
+    }
+    bed.copies.erase(copy);
+  }
+  Gpu::at(index).context.alerts &= ~Context::kAsleep;
   return bytes;
 }
 
@@ -34,44 +50,39 @@ bool is_asleep(int index) {
 Slept sleep(int index) {
   Gpu* gpu = Gpu::if_active(index);
   if (!gpu) return {0, 0};
-  pool_of(index);
+  GpuMemory& memory = memory_of(index);
   Bed& bed = bed_of(index);
   const std::lock_guard lock(bed.mutex);
   gpu->finish_work("sleep");
   empty_cache(index);
 
-  gpu->context.alerts |= Context::kAsleep;
-  const OnExit stay_awake([&] {
-    if (bed.copies.empty()) gpu->context.alerts &= ~Context::kAsleep;
-  });
-  for (Pool* pool : pools_of(index)) {
-    pool->park([&](const std::vector<Range>& ranges) {
-      auto copy = std::make_unique<HostCopy>(pinned_pool_of(index), ranges);
-      copy->save();
-      bed.copies.emplace_back(pool, std::move(copy));
-    });
+  const bool was_asleep = gpu->context.alerts.fetch_or(Context::kAsleep) & Context::kAsleep;
+  try {
+    for (Pool* pool : memory.pools()) {
+      pool->park([&](const std::vector<Range>& ranges) {
+        auto copy = std::make_unique<HostCopy>(pinned_pool_of(index), ranges);
+        copy->save();
+        bed.copies[pool] = std::move(copy);
+      });
+    }
+  } catch (...) {
+    if (!was_asleep) bring_back(index, bed);  // The caller will go on using the GPU.
+    throw;
   }
-  std::size_t left = 0;
-  for (const Holding& holding : memory_of(index).meter.holdings())
-    left += holding.holder.empty() ? holding.bytes : 0;
-  return {parked_bytes(bed), left};
+  if (bed.copies.empty()) gpu->context.alerts &= ~Context::kAsleep;
+
+  Slept slept{0, 0};
+  for (const auto& [pool, copy] : bed.copies) slept.parked += copy->size;
+  for (const Holding& holding : memory.meter.holdings())
+    slept.left += holding.holder.empty() ? holding.bytes : 0;
+  return slept;
 }
 
 std::size_t wake(int index) {
   if (!is_asleep(index)) return 0;
   Bed& bed = bed_of(index);
   const std::lock_guard lock(bed.mutex);
-  const std::size_t bytes = parked_bytes(bed);
-  for (; !bed.copies.empty(); bed.copies.erase(bed.copies.begin())) {
-    const auto& [pool, copy] = bed.copies.front();
-    if (pool->unpark([&] { copy->restore(); })) continue;
-    const std::size_t room = std::min(pool_of(index).free_bytes(), memory_of(index).meter.room());
-    fail(OAKUM_OUT_OF_MEMORY, index, "Cannot wake ", device_name(index), ": it needs ",
-         format_size(copy->size), ", and there is room for ", format_size(room),
-         ". The host still has it all: make room, and wake it again.");
-  }
-  Gpu::at(index).context.alerts &= ~Context::kAsleep;
-  return bytes;
+  return bring_back(index, bed);
 }
 
 void wake_unasked(int index) {

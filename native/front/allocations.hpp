@@ -2,6 +2,7 @@
 #pragma once
 
 #include "front/charge.hpp"
+#include "front/driver_pools.hpp"
 
 namespace oakum::front {
 

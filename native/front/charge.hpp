@@ -31,10 +31,4 @@ cu::Result with_room(int gpu, Call call) {
   return result == cu::kOutOfMemory && Meter::binds_others() && empty_cache(gpu) > 0 ? call() : result;
 }
 
-// The driver's pools, which serve stream-ordered allocations, and keep what is freed.
-void note_driver_pool(int gpu, MemoryPool pool);
-void forget_driver_pool(MemoryPool pool);
-std::size_t idle_in_driver_pools(int gpu);
-void trim_driver_pools(int gpu);
-
 }  // namespace oakum::front

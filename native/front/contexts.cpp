@@ -14,6 +14,14 @@ cu::Result followed(Call call, Follow follow) {
   return hooked(body, call);
 }
 
+[[gnu::constructor]] void offer_tidying() {
+  GpuMemory::tidy_front = [](int gpu) {
+    const DriverVisit visit(gpu);
+    check_primary_context(gpu);
+    trim_driver_pools(gpu);
+  };
+}
+
 void recheck(cu::Device device) {
   if (Gpu::if_known(device)) check_primary_context(device);
 }

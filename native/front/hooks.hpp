@@ -52,6 +52,9 @@ cu::Result cuMemAllocFromPoolAsync(cu::Address*, std::size_t, MemoryPool, cu::St
 cu::Result cuMemAllocFromPoolAsync_ptsz(cu::Address*, std::size_t, MemoryPool, cu::Stream);
 cu::Result cuMemFreeAsync(cu::Address, cu::Stream);
 cu::Result cuMemFreeAsync_ptsz(cu::Address, cu::Stream);
+cu::Result cuDeviceGetMemPool(MemoryPool*, cu::Device);
+cu::Result cuDeviceGetDefaultMemPool(MemoryPool*, cu::Device);
+cu::Result cuMemPoolCreate(MemoryPool*, const cu::AllocationProperties*);
 cu::Result cuMemPoolDestroy(MemoryPool);
 
 cu::Result cuMemCreate(cu::Allocation*, std::size_t, const cu::AllocationProperties*, unsigned long long);
@@ -85,7 +88,6 @@ cu::Result cuCtxGetDevice(cu::Device*);
 cu::Result cuCtxPushCurrent_v2(cu::Context);
 cu::Result cuCtxPopCurrent_v2(cu::Context*);
 cu::Result cuStreamGetCtx(cu::Stream, cu::Context*);
-cu::Result cuDeviceGetMemPool(MemoryPool*, cu::Device);
 cu::Result cuMemPoolGetAttribute(MemoryPool, int, void*);
 cu::Result cuMemPoolTrimTo(MemoryPool, std::size_t);
 }

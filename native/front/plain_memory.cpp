@@ -4,9 +4,11 @@
 namespace oakum::front {
 namespace {
 
-// Small allocations share the driver's pages, and others get whole ones.
+// Large allocations get whole pages. Small ones share a page, and so its unusable remainder.
 std::size_t as_the_driver_rounds(std::size_t size) {
-  return size > kUnlimited / 2 ? size : round_up(size, size > kMiB ? 2 * kMiB : kAlignment);
+  constexpr std::size_t kPage = 2 * kMiB;
+  if (size > kMiB) return size > kUnlimited / 2 ? size : round_up(size, kPage);
+  return round_down(kPage / (kPage / round_up(size, kAlignment)), kAlignment);
 }
 
 template <typename Call>
@@ -36,17 +38,19 @@ template <typename Call>
 cu::Result allocate_in_order(cu::Address* address, std::size_t size, MemoryPool pool, cu::Stream stream,
                              Call call) {
   const auto counted = [&] {
-    const std::optional<int> gpu = address && size ? gpu_of(stream) : std::nullopt;
-    if (!gpu) return call();
-    const auto charge = Charge::admit(*gpu, size, true);
-    if (!charge) return cu::kOutOfMemory;
-    const cu::Result result = with_room(*gpu, call);
-    if (result != cu::kSuccess) return result;
-    remember({*address, size, *gpu, nullptr, charge});
+    std::optional<int> gpu = gpu_of(pool);
+    if (!gpu) gpu = gpu_of(stream);
+    if (!address || !size || !gpu || gpu == OAKUM_CPU) return call();
+    auto charge = Charge::admit(*gpu, size, true);
+    const cu::Result result = charge ? with_room(*gpu, call) : cu::kOutOfMemory;
+    if (result == cu::kSuccess) remember({*address, size, *gpu, nullptr, charge});
+    charge.reset();
     Meter& meter = memory_of(*gpu).meter;
     if (!Meter::binds_others() || meter.limit == kUnlimited) return result;
-    if (pool || NEXT(cuDeviceGetMemPool)(&pool, *gpu) == cu::kSuccess) note_driver_pool(*gpu, pool);
-    if (idle_in_driver_pools(*gpu) > meter.room()) trim_driver_pools(*gpu);
+    if (result == cu::kSuccess && (pool || NEXT(cuDeviceGetMemPool)(&pool, *gpu) == cu::kSuccess))
+      watch_driver_pool(*gpu, pool);
+    if (const std::size_t uncounted = count_driver_pools(*gpu); uncounted > meter.room())
+      trim_driver_pools(*gpu);
     return result;
   };
   return hooked(counted, call);
@@ -55,10 +59,14 @@ cu::Result allocate_in_order(cu::Address* address, std::size_t size, MemoryPool 
 template <typename Call>
 cu::Result free_any(cu::Address address, bool waits, Call call) {
   const auto counted = [&] {
-    const std::optional<Allocation> allocation = take_out(address);
+    std::optional<Allocation> allocation = take_out(address);
     if (allocation && allocation->is_adopted()) return free_adopted(*allocation, waits);
     const cu::Result result = call();
     if (allocation && result != cu::kSuccess) remember(*allocation);
+    if (allocation && !allocation->context) {  // It was stream-ordered, and its pool may keep it.
+      allocation->charge.reset();
+      count_driver_pools(allocation->gpu);
+    }
     return result;
   };
   // Static destructors free after Oakum has stopped. The driver would not know an adopted address.
@@ -118,11 +126,6 @@ cu::Result cuMemFreeAsync(cu::Address address, cu::Stream stream) {
 
 cu::Result cuMemFreeAsync_ptsz(cu::Address address, cu::Stream stream) {
   return free_any(address, false, [&] { return NEXT(cuMemFreeAsync_ptsz)(address, stream); });
-}
-
-cu::Result cuMemPoolDestroy(MemoryPool pool) {
-  const auto call = [&] { return NEXT(cuMemPoolDestroy)(pool); };
-  return hooked([&] { return forget_driver_pool(pool), call(); }, call);
 }
 
 }  // namespace oakum::front

@@ -39,7 +39,8 @@ cu::Result cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
                    check_primary_context(*gpu);
                    GpuMemory& memory = memory_of(*gpu);
                    const std::size_t limit = memory.meter.limit;
-                   const std::size_t room = excess(memory.meter.room(), idle_in_driver_pools(*gpu));
+                   const std::size_t uncounted = count_driver_pools(*gpu);
+                   const std::size_t room = excess(memory.meter.room(), uncounted);
                    // The pool's cache is as good as free, since asking for it gets it.
                    if (free) *free = std::min(std::min(*free, room) + memory.pool.figures().cached, limit);
                    if (total) *total = std::min(*total, limit);

@@ -35,6 +35,8 @@ class Extents {
   std::vector<Range> ranges() const;
   // Gives all memory back, and remembers where it was.
   void park();
+  // Forgets the parked extents in which nothing is live any more.
+  void drop_idle();
   // Puts new memory there. False if the backend runs out.
   bool bring_back();
   void end_parking() { parked_ = false; }

@@ -58,6 +58,7 @@ Outcome PagedStore::allocate(const Request& request, SlowPath& path) {
         step = map_site(request, site, best->missing, has_deferred, path, most_held);
       }
       if (step == Step::kMapped) {
+        demand_ = std::max(demand_, supply_.lanes.usage().used + request.size);
         lock.lock();
         site.put_back_now();
         if (lane.key != request.key) return {Outcome::kLaneChanged};
@@ -124,8 +125,7 @@ PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t most_hel
   const auto& reserve = supply_.settings.reserve;
   const std::size_t kept = reserve ? reserve->of(supply_.backend.total) : (free + held) / 20;
   const std::size_t above_reserve = round_down(std::min(at_all, excess(free, kept)), page);
-  const auto [used, peak] = supply_.lanes.usage();
-  const std::size_t demand = std::max(peak, used + size);
+  const std::size_t demand = std::max(demand_, supply_.lanes.usage().used + size);
   const std::size_t comfortable = excess(demand + demand / 2 + 32 * page, held);
   // With no way to poll, nothing becomes quiet unless we wait for it.
   const std::size_t before_waiting =
@@ -187,6 +187,7 @@ void PagedStore::release_idle(SlowPath& path) {
     if (path.wait(idle.newest)) extents.unmap(idle);
   }
   extents.release_spares();
+  demand_ = 0;
   for (Lane* lane : supply_.lanes.all()) {
     for (Heap& heap : lane->heaps) {
       std::unique_lock lock(lane->lock);

@@ -32,6 +32,8 @@ class PagedStore {
   Outcome borrow(const Request& request, SlowPath& path);
 
   Supply& supply_;
+  std::size_t demand_ =
+      0;  // The most that was live at a miss. An emptied cache starts afresh, unlike the peak.
 
  public:
   Extents extents;

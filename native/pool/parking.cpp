@@ -21,6 +21,20 @@ void Extents::park() {
   }
 }
 
+void Extents::drop_idle() {
+  Claims idle;
+  claim_idle(idle, kUnlimited, true, nullptr);
+  for (Claims::Piece& piece : idle.pieces) {
+    const auto extent = mapped_.find(piece.block->address);
+    if (extent->second.present) continue;
+    mapped_.erase(extent);
+    piece.has_memory = false;
+    supply_.held -= piece.block->size;
+    const std::lock_guard lock(Lane::of(piece.block).lock);
+    Lane::of(piece.block).backed -= piece.block->size;
+  }
+}
+
 bool Extents::bring_back() {
   for (auto next = mapped_.begin(); next != mapped_.end(); ++next) {
     auto& [address, extent] = *next;
@@ -55,13 +69,16 @@ void Pool::park(const std::function<void(const std::vector<Range>&)>& save) {
   paged_.extents.park();
 }
 
-bool Pool::unpark(const std::function<void()>& restore) {
+bool Pool::unpark(const std::function<void(const std::vector<Range>&)>& restore) {
   const Context::Scope scope(gpu->context);
   SlowPath path(supply_);
   path.take_turn();
+  // What was freed during the sleep need not come back.
+  if (timeline_.can_wait() && path.wait(timeline_.now())) supply_.collect_deferred();
+  paged_.extents.drop_idle();
   try {
     if (!paged_.extents.bring_back()) return paged_.extents.park(), false;
-    restore();
+    restore(paged_.extents.ranges());
   } catch (const Error&) {
     paged_.extents.park();
     throw;

@@ -115,7 +115,7 @@ class Pool {
   // Gives back the memory behind every paged block, once `save` has copied it.
   void park(const std::function<void(const std::vector<Range>&)>& save);
   // False, and still parked, if there is no room.
-  bool unpark(const std::function<void()>& restore);
+  bool unpark(const std::function<void(const std::vector<Range>&)>& restore);
   // Lets another GPU's kernels use this pool's pages.
   void add_peer(int peer);
   std::size_t held() const { return supply_.held; }

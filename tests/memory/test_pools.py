@@ -173,6 +173,21 @@ def test_the_last_gaps_serve_any_size_and_stream():
     _native.check_pool(0)
 
 
+@isolated(memory="4GiB")
+def test_an_old_spike_does_not_slow_the_pool_once_its_cache_is_emptied():
+    from oakum.testing import simulator
+
+    def extents_made_for(size):
+        before = simulator.calls("cuMemCreate")
+        oakum.allocate(size)
+        oakum.empty_cache()
+        return simulator.calls("cuMemCreate") - before
+
+    fresh = extents_made_for("1GiB")
+    assert extents_made_for("3.9GiB") > 4 * fresh
+    assert extents_made_for("1GiB") == fresh
+
+
 @isolated
 def test_the_fast_path_makes_no_driver_call():
     from oakum.testing import simulator

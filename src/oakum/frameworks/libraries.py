@@ -25,6 +25,7 @@ _CALLERS = {
     "cuSPARSE": "libcusparse",
     "NCCL": "libnccl",
     "CUDA runtime": "libcudart",
+    "Idle in the driver's pools": "driver-pools",
 }
 _NAMES = {caller: name for name, callers in _CALLERS.items() for caller in callers.split()}
 

@@ -1,0 +1,118 @@
+#include "front/driver_pools.hpp"
+
+namespace oakum::front {
+namespace {
+
+constexpr int kPoolReleaseThreshold = 4, kPoolReservedNow = 5, kPoolUsedNow = 7;
+
+struct DriverPools {
+  std::mutex mutex;
+  std::map<MemoryPool, int> gpus;
+  std::set<MemoryPool> watched[kMaxGpus];
+  std::size_t counted[kMaxGpus] = {};
+};
+
+DriverPools& driver_pools() {
+  static auto* pools = new DriverPools;
+  return *pools;
+}
+
+// Hold the mutex. It never takes more of the limit than there is.
+void enter_idle(int gpu, std::size_t idle) {
+  std::size_t& counted = driver_pools().counted[gpu];
+  if (idle == counted) return;
+  Meter& meter = memory_of(gpu).meter;
+  const Ledger::Row row = meter.row("driver-pools");
+  meter.refund(row, counted);
+  meter.note(row, counted = std::min(idle, meter.room()));
+}
+
+std::size_t survey(int gpu, bool trim) {
+  const std::lock_guard lock(driver_pools().mutex);
+  std::size_t idle = 0, kept = 0;
+  for (const MemoryPool pool : driver_pools().watched[gpu]) {
+    int mode = cu::kCaptureModeRelaxed;  // These calls are ours, and must not spoil the library's capture.
+    std::uint64_t reserved = 0, used = 0, threshold = 0;
+    load_driver().ThreadExchangeStreamCaptureMode(&mode);
+    if (trim) NEXT(cuMemPoolTrimTo)(pool, 0);
+    NEXT(cuMemPoolGetAttribute)(pool, kPoolReservedNow, &reserved);
+    NEXT(cuMemPoolGetAttribute)(pool, kPoolUsedNow, &used);
+    NEXT(cuMemPoolGetAttribute)(pool, kPoolReleaseThreshold, &threshold);
+    load_driver().ThreadExchangeStreamCaptureMode(&mode);
+    idle += excess(reserved, used);
+    kept += excess(std::min(reserved, threshold), used);
+  }
+  enter_idle(gpu, kept);
+  return idle - driver_pools().counted[gpu];
+}
+
+// `owner` is called only once the driver has accepted the arguments.
+template <typename Call, typename Owner>
+cu::Result learn_owner(MemoryPool* pool, Call call, Owner owner) {
+  const auto body = [&] {
+    const cu::Result result = call();
+    const std::lock_guard lock(driver_pools().mutex);
+    if (result == cu::kSuccess) driver_pools().gpus[*pool] = owner();
+    return result;
+  };
+  return hooked(body, call);
+}
+
+}  // namespace
+
+std::optional<int> gpu_of(MemoryPool pool) {
+  const std::lock_guard lock(driver_pools().mutex);
+  const auto known = driver_pools().gpus.find(pool);
+  return known == driver_pools().gpus.end() ? std::nullopt : std::optional(known->second);
+}
+
+void watch_driver_pool(int gpu, MemoryPool pool) {
+  const std::lock_guard lock(driver_pools().mutex);
+  driver_pools().watched[gpu].insert(pool);
+}
+
+std::size_t count_driver_pools(int gpu) { return survey(gpu, false); }
+void trim_driver_pools(int gpu) { survey(gpu, true); }
+
+void uncount_driver_pools(int gpu) {
+  const std::lock_guard lock(driver_pools().mutex);
+  enter_idle(gpu, 0);
+}
+
+cu::Result cuDeviceGetMemPool(MemoryPool* pool, cu::Device device) {
+  return learn_owner(pool, [&] { return NEXT(cuDeviceGetMemPool)(pool, device); }, [&] { return device; });
+}
+
+cu::Result cuDeviceGetDefaultMemPool(MemoryPool* pool, cu::Device device) {
+  return learn_owner(
+      pool, [&] { return NEXT(cuDeviceGetDefaultMemPool)(pool, device); }, [&] { return device; });
+}
+
+// A pool's properties begin as an allocation's do.
+cu::Result cuMemPoolCreate(MemoryPool* pool, const cu::AllocationProperties* properties) {
+  return learn_owner(
+      pool, [&] { return NEXT(cuMemPoolCreate)(pool, properties); },
+      [&] {
+        return properties->location.type == cu::kLocationTypeDevice ? properties->location.id
+                                                                    : int{OAKUM_CPU};
+      });
+}
+
+cu::Result cuMemPoolDestroy(MemoryPool pool) {
+  const auto call = [&] { return NEXT(cuMemPoolDestroy)(pool); };
+  const auto forgotten = [&] {
+    std::unique_lock lock(driver_pools().mutex);
+    const cu::Result result = call();
+    if (result != cu::kSuccess) return result;
+    driver_pools().gpus.erase(pool);
+    const auto* watchers =
+        std::ranges::find_if(driver_pools().watched, [&](auto& pools) { return pools.erase(pool); });
+    lock.unlock();
+    if (const auto gpu = watchers - driver_pools().watched; gpu < kMaxGpus)
+      count_driver_pools(static_cast<int>(gpu));
+    return result;
+  };
+  return hooked(forgotten, call);
+}
+
+}  // namespace oakum::front

@@ -53,6 +53,12 @@ def load_unless(broken, device):
     return Model()
 
 
+def load_on_the_cpu_only(device):
+    if device != oakum.cpu():
+        raise OSError("the GPU's build is missing")
+    return Model()
+
+
 def load_squares(device):
     def square(batch, faults=None):
         numbers = (

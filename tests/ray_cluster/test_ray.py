@@ -158,6 +158,21 @@ def test_a_replica_with_no_gpu_keeps_off_them_and_streams(deploy):
     assert sorted(each.device for each in handle.health.remote().result().workers) == ["cuda:0", "cuda:1"]
 
 
+def test_replicas_keep_to_their_own_gpus_where_ray_hides_none(deploy):
+    actor = {"runtime_env": {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}}
+    handle = deploy(ray_models.load, num_replicas=3, methods="whereabouts", ray_actor_options=actor)
+    places = sorted(place[1:] for place in workers_of(handle, 3))
+    assert places == [(None, "cuda:0"), (None, "cuda:0"), (None, "cuda:1")]
+
+
+def test_a_replica_starts_if_its_service_can_answer_and_not_otherwise(deploy):
+    handle = deploy(ray_models.load_on_the_cpu_only, fallback=True, methods="whereabouts")
+    assert handle.whereabouts.remote().result()[2] == "cpu"
+    assert handle.health.remote().result().state == "degraded"
+    with pytest.raises(RuntimeError, match="the GPU's build is missing"):
+        deploy(ray_models.load_on_the_cpu_only, max_constructor_retry_count=1)
+
+
 def test_http_gets_the_body_and_a_status_for_each_error(deploy):
     deploy(ray_models.load, timeout=1, queue_bytes="64KiB")
 

@@ -4,6 +4,7 @@ That costs the worker nothing, and works while it is busy or hung.
 """
 
 import contextlib
+import logging
 import os
 
 from oakum import _native
@@ -23,6 +24,8 @@ def open_own() -> None:
     path = os.environ[_VARIABLE] = f"/proc/self/fd/{os.memfd_create(_NAME)}"
     try:
         _native.read_ledger(path)  # This makes it the process's.
+    except Unavailable as error:  # It then counts in private, which is no reason not to serve.
+        logging.getLogger("oakum").warning("This worker's memory will not show in a timeline. %s", error)
     finally:
         del os.environ[_VARIABLE]
 

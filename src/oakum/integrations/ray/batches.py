@@ -62,7 +62,7 @@ class OakumService:
 
     def __init__(self, blueprint: Blueprint, on_fault: OnFault | None) -> None:
         self._name, self._on_fault = blueprint.name, on_fault
-        self._service = blueprint.start().wait_ready()
+        self._service = blueprint.start()
 
     def __call__(self, batch: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         pending = [batch]

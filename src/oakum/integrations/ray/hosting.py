@@ -1,12 +1,14 @@
 """What replicas and actors have in common: whose option is whose, and a service on the assigned GPUs."""
 
 import inspect
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
+from oakum.core.errors import Unavailable
 from oakum.devices.device import Device, cpu, gpu
 from oakum.service import settings
 from oakum.service.client import Loader, Service
@@ -26,7 +28,16 @@ class Blueprint:
     queue_bytes: int
 
     def start(self) -> Service:
-        return Service(self.load, devices=_assigned_devices(), **self.options)
+        """Returns once it has loaded. One that is degraded will do, since it answers."""
+        service = Service(self.load, devices=_assigned_devices(), **self.options)
+        try:
+            service.wait_ready()
+        except Unavailable as error:
+            if not service.health().ok:
+                service.close(0)
+                raise
+            logging.getLogger("oakum").warning("%s starts degraded. %s", self.name, error)
+        return service
 
 
 def take_blueprint(load: Loader, options: dict[str, Any]) -> Blueprint:

@@ -83,8 +83,8 @@ class Replica:
     blueprint: ClassVar[Blueprint]
 
     def __init__(self) -> None:
+        # Serve sends no request until this returns, and reports what it raises.
         self._service = self.blueprint.start()
-        self._service.wait_ready()  # Serve sends no request until this returns, and reports what it raises.
 
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from starlette.requests import Request

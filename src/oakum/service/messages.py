@@ -92,11 +92,13 @@ class Close(NamedTuple):
 
 
 class Link(NamedTuple):
-    """Comes with both ends of the line, both ends of the return, and the worker's arena."""
+    """Comes with both ends of the line, both ends of the return, the worker's arena, and its board."""
 
     worker: int
     pid: int
     device: str
+    caller: int
+    """What the board calls this caller."""
 
 
 class Problem(NamedTuple):
@@ -133,6 +135,8 @@ class Status(NamedTuple):
     memory: dict[str, tuple[int, int | None]]
     """For each device, the bytes of shared weights that are on it, and the service's limit there."""
     refreshed: int = 0
+    is_shared: bool = False
+    """There are other callers."""
 
 
 class Update(NamedTuple):

@@ -136,6 +136,8 @@ class Connection:
         self._wake()
 
     def _wake(self) -> None:
+        if self._ended.is_set():  # A finalizer may come so late that the modules have gone.
+            return
         with contextlib.suppress(OSError):  # It is ringing already, or all is over.
             self._bell.send(b"!", NO_WAIT | NO_SIGNAL)
 

@@ -19,6 +19,9 @@ from oakum.service.transport import Outbox
 
 Failures = list[tuple[Request, BaseException]]
 
+# No message says that another caller has taken or freed a worker, so the boards are read this often.
+_LOOK_SECONDS = 0.01
+
 
 class Limits(NamedTuple):
     name: str
@@ -66,6 +69,9 @@ class Dispatcher:
         request.ticket = next(self._tickets)
         self._bytes += request.size
         self.requests[request.ticket] = request
+        if self.router.may_be_stranded(request):
+            may_be_direct = False  # A direct request cannot be moved.
+            self._look_soon()
         if link is not None:
             request.is_direct = may_be_direct
         elif not self._queue:
@@ -171,6 +177,8 @@ class Dispatcher:
         self._needed.clear()
         failures = self._replan(list(self._queue.values()))
         self.pump()
+        if any(map(self.router.may_be_stranded, self.requests.values())):
+            self._look_soon()
         return failures
 
     def disconnect(self, link: Link, verdicts: dict[int, Problem]) -> Failures:
@@ -200,6 +208,7 @@ class Dispatcher:
     def expire(self, now: float) -> Failures:
         failures: Failures = []
         self.next_expiry = math.inf
+        self._recall_stranded(now)
         for request in list(self._queue.values()):
             if request.expires > now:
                 self.next_expiry = min(self.next_expiry, request.expires)
@@ -209,6 +218,8 @@ class Dispatcher:
             elif self.retire(request):
                 failures.append((request, self._too_long(request)))
         self.pump()
+        if any(map(self.router.may_be_stranded, self.running())):
+            self.next_expiry = min(self.next_expiry, now + _LOOK_SECONDS)
         return failures
 
     def stop(self, reason: str) -> Failures:
@@ -245,6 +256,20 @@ class Dispatcher:
                 stuck.add((request.places, request.method))
         for request in placed:
             del self._queue[request.ticket]
+
+    def _look_soon(self) -> None:
+        if (soon := time.monotonic() + _LOOK_SECONDS) < self.next_expiry:
+            self.next_expiry = soon
+            self._wake()
+
+    def _recall_stranded(self, now: float) -> None:
+        """Takes back what waits behind another caller's request, if it has expired or could run elsewhere."""
+        active = self.router.active
+        free = {link.place for link in active if not link.sent and not link.is_taken()}
+        for link in active:
+            head = link.head()
+            if head and link.is_taken() and (head.expires <= now or not free.isdisjoint(head.places)):
+                self._recall(link)
 
     def _recall(self, link: Link) -> None:
         self._recalling = link

@@ -1,10 +1,13 @@
 """The caller's end of its link with one worker."""
 
 import contextlib
+import mmap
+import os
 import socket
 
+from oakum._native import HostMapping
 from oakum.devices.device import device as find_device
-from oakum.service import frames, messages
+from oakum.service import board, frames, messages
 from oakum.service.caller.request import Request
 from oakum.service.transport import Inbox
 from oakum.service.wire import NO_SIGNAL, NO_WAIT, adopt
@@ -12,9 +15,11 @@ from oakum.service.wire import NO_SIGNAL, NO_WAIT, adopt
 
 class Link:
     def __init__(self, offer: messages.Link, descriptors: list[int]) -> None:
-        self.worker, self.pid, self.place = offer
+        self.worker, self.pid, self.place, self._caller = offer
         self.device = find_device(offer.device)
-        *sockets, results = descriptors
+        *sockets, results, cells = descriptors
+        self._board = memoryview(HostMapping(cells, 0, mmap.PAGESIZE, False)).toreadonly().cast("q")
+        os.close(cells)
         self.line, self.back, self._far_line, self._far_back = map(adopt, sockets)
         self.inbox = Inbox(results)
         self.sent: dict[int, Request] = {}
@@ -25,6 +30,10 @@ class Link:
 
     def head(self) -> Request | None:
         return next(iter(list(self.sent.values())), None)
+
+    def is_taken(self) -> bool:
+        """Whether the worker is running another caller's request."""
+        return self._board[board.TICKET] != 0 and self._board[board.CALLER] != self._caller
 
     def send(self, request: Request) -> None:
         request.link = self

@@ -80,6 +80,11 @@ class Router:
                     found = link
         return found
 
+    def may_be_stranded(self, request: Request) -> bool:
+        """Whether it could outstay its ``wait``, or miss a free worker, behind another caller's request."""
+        is_shared = self.status is not None and self.status.is_shared
+        return is_shared and (request.expires != math.inf or len(self.active) > 1)
+
     def window(self, method: str, own_wait: float | None) -> int:
         """How many of a ``map``'s items to have in flight. They must not use up each other's ``wait``."""
         rules = self.status.methods.get(method, self._rules) if self.status else self._rules
@@ -107,5 +112,5 @@ def _slots(request: Request, link: Link) -> int | None:
     return request.rules.cpu_slots if link.place == CPU else request.rules.slots
 
 
-def _rank(link: Link, request: Request) -> tuple[bool, int]:
-    return request.diversion is not None and link.place == CPU, link.last_ticket
+def _rank(link: Link, request: Request) -> tuple[bool, bool, int]:
+    return link.is_taken(), request.diversion is not None and link.place == CPU, link.last_ticket

@@ -72,6 +72,10 @@ class Gateway:
             totals = self._counts.copy()
             for client in self._clients:
                 totals.update(queued=client.queued, running=client.running)
+        # The reports are from different moments, so several may claim one worker.
+        active = sum(worker.role == "active" for worker in own.workers)
+        if active and (surplus := totals["running"] - active) > 0:
+            totals.update(queued=surplus, running=-surplus)
         sums = {name: getattr(own, name) + count for name, count in totals.items()}
         health = dataclasses.replace(own, **sums)
         return dataclasses.replace(health, state="closed", ok=False) if self._is_draining else health

@@ -121,7 +121,8 @@ class Tether:
             return False
         exchange = connection.exchange
         with self._lock:
-            events, running = exchange.notes.counts, len(exchange.dispatcher.running())
+            events, links = exchange.notes.counts, list(exchange.dispatcher.links.values())
+            running = sum(bool(link.sent) and not link.is_taken() for link in links)
             load = max(0, len(exchange.dispatcher.requests) - running), running
             counts = Counter(
                 completed=exchange.completed,

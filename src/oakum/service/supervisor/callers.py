@@ -39,9 +39,8 @@ class Caller:
         with line, far_line, back, open(os.memfd_create("oakum-results"), "rb", 0) as results:
             far = [far_line.fileno(), far_back.fileno(), results.fileno()]
             member.wire.post(Attach(self.number), [*far, self.arena])
-            self.wire.post(
-                Link(member.number, member.pid, member.device), [line.fileno(), back.fileno(), *far]
-            )
+            offer = Link(member.number, member.pid, member.device, self.number)
+            self.wire.post(offer, [line.fileno(), back.fileno(), *far, member.board_descriptor])
 
     def close(self) -> None:
         self.wire.close()
@@ -90,7 +89,7 @@ class Callers:
                 continue
             for member in ready:
                 caller.link(member)
-            own = status._replace(refreshed=caller.refreshed)
+            own = status._replace(refreshed=caller.refreshed, is_shared=len(self.all) > 1)
             if own != caller.told or caller.departures or self._events:
                 caller.wire.post(Update(own, caller.departures, self._events))
                 caller.told, caller.departures = own, []

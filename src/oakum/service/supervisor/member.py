@@ -44,14 +44,15 @@ class Member:
         near, far = pair()
         self.wire = Wire(near)
         self.store_socket, store_far = pair(socket.SOCK_SEQPACKET)
-        board_descriptor = board.create()
-        self.board = board.view(board_descriptor)
+        self.board_descriptor = board.create()
+        self.board = board.view(self.board_descriptor)
         (stdout, stdout_far), (stderr, stderr_far) = os.pipe(), os.pipe()
         decoder = codecs.getincrementaldecoder("utf-8")
         self.pipes = {stdout: ("stdout", decoder("replace")), stderr: ("stderr", decoder("replace"))}
         for pipe in self.pipes:
             os.set_blocking(pipe, False)
-        self.far_ends = [far.detach(), store_far.detach(), board_descriptor, stdout_far, stderr_far]
+        board_far = os.dup(self.board_descriptor)
+        self.far_ends = [far.detach(), store_far.detach(), board_far, stdout_far, stderr_far]
 
     @property
     def pid(self) -> int:
@@ -123,7 +124,7 @@ class Member:
 
     def close(self) -> None:
         self.wire.close()
-        close_all(self.pipes)
+        close_all([*self.pipes, self.board_descriptor])
         self.pipes.clear()
 
 

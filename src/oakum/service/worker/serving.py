@@ -91,7 +91,7 @@ class Server:
             return
         except ConnectionError:
             frame = b""
-        if frame:
+        if len(frame) > frames.REQUEST.size:  # A caller that sends less is dropped, as if it had gone.
             self._serve(link, frame)
         else:
             self._poller.unregister(link.line)

@@ -1,0 +1,1 @@
+"""Benchmarks of ``oakum serve`` and ``connect``."""

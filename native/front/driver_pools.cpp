@@ -58,6 +58,26 @@ cu::Result learn_owner(MemoryPool* pool, Call call, Owner owner) {
   return hooked(body, call);
 }
 
+// For a call that changes what a pool keeps.
+template <typename Call>
+cu::Result recounted(MemoryPool pool, bool destroys, Call call) {
+  const auto body = [&] {
+    DriverPools& pools = driver_pools();
+    std::unique_lock lock(pools.mutex);
+    const cu::Result result = call();
+    if (result != cu::kSuccess) return result;
+    if (destroys) pools.gpus.erase(pool);
+    for (int gpu = 0; gpu < kMaxGpus; ++gpu) {
+      if (!(destroys ? pools.watched[gpu].erase(pool) : pools.watched[gpu].count(pool))) continue;
+      lock.unlock();
+      survey(gpu, false);
+      break;
+    }
+    return result;
+  };
+  return hooked(body, call);
+}
+
 }  // namespace
 
 std::optional<int> gpu_of(MemoryPool pool) {
@@ -98,21 +118,16 @@ cu::Result cuMemPoolCreate(MemoryPool* pool, const cu::AllocationProperties* pro
       });
 }
 
+cu::Result cuMemPoolTrimTo(MemoryPool pool, std::size_t kept) {
+  return recounted(pool, false, [&] { return NEXT(cuMemPoolTrimTo)(pool, kept); });
+}
+
+cu::Result cuMemPoolSetAttribute(MemoryPool pool, int attribute, void* value) {
+  return recounted(pool, false, [&] { return NEXT(cuMemPoolSetAttribute)(pool, attribute, value); });
+}
+
 cu::Result cuMemPoolDestroy(MemoryPool pool) {
-  const auto call = [&] { return NEXT(cuMemPoolDestroy)(pool); };
-  const auto forgotten = [&] {
-    std::unique_lock lock(driver_pools().mutex);
-    const cu::Result result = call();
-    if (result != cu::kSuccess) return result;
-    driver_pools().gpus.erase(pool);
-    const auto* watchers =
-        std::ranges::find_if(driver_pools().watched, [&](auto& pools) { return pools.erase(pool); });
-    lock.unlock();
-    if (const auto gpu = watchers - driver_pools().watched; gpu < kMaxGpus)
-      count_driver_pools(static_cast<int>(gpu));
-    return result;
-  };
-  return hooked(forgotten, call);
+  return recounted(pool, true, [&] { return NEXT(cuMemPoolDestroy)(pool); });
 }
 
 }  // namespace oakum::front

@@ -36,6 +36,8 @@ const Hook kHooks[] = {
     hook("cuDeviceGetMemPool", cuDeviceGetMemPool),
     hook("cuDeviceGetDefaultMemPool", cuDeviceGetDefaultMemPool),
     hook("cuMemPoolCreate", cuMemPoolCreate),
+    hook("cuMemPoolTrimTo", cuMemPoolTrimTo),
+    hook("cuMemPoolSetAttribute", cuMemPoolSetAttribute),
     hook("cuMemPoolDestroy", cuMemPoolDestroy),
     hook("cuMemCreate", cuMemCreate),
     hook("cuMemRetainAllocationHandle", cuMemRetainAllocationHandle),

@@ -55,6 +55,8 @@ cu::Result cuMemFreeAsync_ptsz(cu::Address, cu::Stream);
 cu::Result cuDeviceGetMemPool(MemoryPool*, cu::Device);
 cu::Result cuDeviceGetDefaultMemPool(MemoryPool*, cu::Device);
 cu::Result cuMemPoolCreate(MemoryPool*, const cu::AllocationProperties*);
+cu::Result cuMemPoolTrimTo(MemoryPool, std::size_t);
+cu::Result cuMemPoolSetAttribute(MemoryPool, int, void*);
 cu::Result cuMemPoolDestroy(MemoryPool);
 
 cu::Result cuMemCreate(cu::Allocation*, std::size_t, const cu::AllocationProperties*, unsigned long long);
@@ -89,7 +91,6 @@ cu::Result cuCtxPushCurrent_v2(cu::Context);
 cu::Result cuCtxPopCurrent_v2(cu::Context*);
 cu::Result cuStreamGetCtx(cu::Stream, cu::Context*);
 cu::Result cuMemPoolGetAttribute(MemoryPool, int, void*);
-cu::Result cuMemPoolTrimTo(MemoryPool, std::size_t);
 }
 // clang-format on
 

@@ -18,6 +18,9 @@ def test_memory_that_the_drivers_pool_keeps_counts_until_somebody_needs_it():
     for _ in range(2):
         take(cuda, "ordered", 64 * MIB)[1]()
         assert holders()["Idle in the driver's pools"] == 64 * MIB
+    ok(cuda.cuMemPoolTrimTo(ok(cuda.cuDeviceGetDefaultMemPool(0)), 0))
+    assert "Idle in the driver's pools" not in holders()
+    take(cuda, "ordered", 64 * MIB)[1]()
     kept = oakum.allocate(64 * MIB)
     assert simulator.live("bytes") == kept.size
 

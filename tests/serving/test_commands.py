@@ -6,13 +6,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 
 import pytest
 
 import oakum
 from oakum.cli.flags import read_seconds
 from oakum.cli.serve import serve
+from oakum.devices import nvml
 from oakum.service import settings
+from oakum.service.remote import usage
 from service import models
 from service.common import LONG, quietly
 from serving.common import CALL, command, serving, socket_path, status
@@ -77,6 +80,16 @@ def test_status_shows_workers_memory_and_faults_and_never_wakes_the_service():
             assert watching.wait(LONG) == 0
         assert [(each["state"], each["workers"]) for each in seen] == [("asleep", [])] * 2
         assert "wake" not in server.log()
+
+
+@isolated(gpus=1)
+def test_a_driver_that_hangs_costs_status_only_its_memory_figures():
+    released, meter = threading.Event(), usage.Meter()
+    nvml.free_memory, usage._PATIENCE = lambda uuid: released.wait() and 7, 0.01
+    assert [meter.read([]).cards for _ in range(3)] == [{}] * 3
+    assert [thread.name for thread in threading.enumerate()].count("oakum-meter") == 1
+    released.set()
+    wait_until(lambda: meter.read([]).cards == {"cuda:0": (256 << 20, 7)})
 
 
 @isolated(on="none")

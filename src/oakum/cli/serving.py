@@ -20,6 +20,8 @@ from oakum.timeline.recording import Recording
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 _LOOK_SECONDS = 0.02
+# For the workers to leave. One may still be running a request whose client has gone.
+_EXIT_SECONDS = 3.0
 
 _log = logging.getLogger("oakum.serve")
 
@@ -57,7 +59,7 @@ def run(
             _log.info("Replacing the workers.")
             _announce(service, service.restart)
         if _drain(gateway, signals, math.inf if drain_timeout is None else drain_timeout):
-            service.close()
+            service.close(_EXIT_SECONDS)
     _log.info("Stopped.")
 
 

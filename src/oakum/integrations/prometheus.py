@@ -74,6 +74,7 @@ class Collector(registry.Collector):
             if self._watched.setdefault((is_guard, label or own_name), each) != each:
                 raise ValueError(f"Two are called {label or own_name!r}. Pass them by different keywords.")
         self._has_memory = memory
+        self._meters = {label: usage.Meter() for is_guard, label in self._watched if not is_guard}
         self._events: Counter[tuple[str, str, str]] = Counter()
         self._lock = threading.RLock()
         self.close = on_event(self._count)
@@ -94,7 +95,10 @@ class Collector(registry.Collector):
         if self._has_memory:
             yield from _of_memory()
         for (is_guard, label), each in self._watched.items():
-            yield from _of_guard(label, each) if is_guard else _of_service(label, each.health())
+            if is_guard:
+                yield from _of_guard(label, each)
+            else:
+                yield from _of_service(label, each.health(), self._meters[label])
         with self._lock:
             events = self._events.copy()
         yield from (("events_total", labels, count) for labels, count in events.items())
@@ -135,7 +139,7 @@ def _of_guard(label: str, guarded: Guarded[..., object]) -> Iterator[Sample]:
     yield "guard_waiting_calls", (label,), stats.waiting
 
 
-def _of_service(label: str, health: Health) -> Iterator[Sample]:
+def _of_service(label: str, health: Health, meter: usage.Meter) -> Iterator[Sample]:
     yield "service_up", (label,), int(health.ok)
     yield from (("service_state", (label, state), int(state == health.state)) for state in _STATES)
     if health.last_fault and health.last_fault.kind == "unreachable":
@@ -150,7 +154,7 @@ def _of_service(label: str, health: Health) -> Iterator[Sample]:
         yield "service_last_fault_timestamp_seconds", (label,), health.last_fault.time
     yield "service_shared_weights_bytes", (label,), health.shared_bytes
 
-    memory = usage.measure(health.workers)
+    memory = meter.read(health.workers)
     for device, role in {(worker.device, worker.role) for worker in health.workers}:
         pids = [worker.pid for worker in health.workers if (worker.device, worker.role) == (device, role)]
         sizes = [memory.workers[pid] for pid in pids if pid in memory.workers]

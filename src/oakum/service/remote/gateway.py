@@ -27,6 +27,7 @@ _IDLE_STALL_SECONDS = 2.0
 # Each takes two descriptors here, and a process often gets only 1024.
 _MOST_CLIENTS = 256
 _RECENT_FAULTS = 10
+_LONGEST_MESSAGE = 20_000
 _LINES_PER_MINUTE = 10
 
 _COUNTS = ("completed", "failed", "retries", "splits", "fallbacks")
@@ -60,6 +61,7 @@ class Gateway:
         self._counts: Counter[str] = Counter()
         self._faults: deque[Message] = deque(maxlen=_RECENT_FAULTS)
         self._complaints = (0, 0)  # The minute, and how many it has had.
+        self._meter = usage.Meter()
         self._is_draining = False
         self._started = time.monotonic()
         self._stop_noting = on_event(self._note)
@@ -209,9 +211,11 @@ class Gateway:
     def _status(self, detailed: bool) -> Message:
         health = self.health()
         status = dataclasses.asdict(health)
+        if fault := status["last_fault"]:
+            fault["message"] = fault["message"][:_LONGEST_MESSAGE]
         if not detailed:
             return status
-        memory = usage.measure(health.workers)
+        memory = self._meter.read(health.workers)
         for worker in status["workers"]:
             worker["memory"] = memory.workers.get(worker["pid"])
         limits = {}

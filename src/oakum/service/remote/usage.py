@@ -2,12 +2,16 @@
 
 import contextlib
 import os
+import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from oakum.devices import machine, nvml
 from oakum.service.health import WorkerHealth
 from oakum.service.messages import CPU
+
+# The driver can be slow to start, and can hang with a sick card. A probe must be answered all the same.
+_PATIENCE = 1.0
 
 
 class Card(NamedTuple):
@@ -21,9 +25,29 @@ class Usage(NamedTuple):
     """Bytes on its own device, by pid. In a container NVML may know a worker by another pid, and omit it."""
 
 
-def measure(workers: Iterable[WorkerHealth]) -> Usage:
-    devices = {worker.pid: worker.device for worker in workers}
-    usage = Usage({}, {})
+class Meter:
+    """Reads in a thread of its own, and at most one at a time."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._reading: tuple[threading.Thread, Usage] | None = None
+
+    def read(self, workers: Iterable[WorkerHealth]) -> Usage:
+        """What could not be read in time is left out."""
+        with self._lock:
+            if self._reading is None or not self._reading[0].is_alive():
+                usage, devices = Usage({}, {}), {worker.pid: worker.device for worker in workers}
+                thread = threading.Thread(
+                    target=_fill, args=(usage, devices), name="oakum-meter", daemon=True
+                )
+                thread.start()
+                self._reading = thread, usage
+            thread, usage = self._reading
+        thread.join(_PATIENCE)
+        return Usage(usage.cards.copy(), usage.workers.copy())
+
+
+def _fill(usage: Usage, devices: dict[int, str]) -> None:
     for index, card in enumerate(machine.describe().cards):
         name = f"cuda:{index}"
         usage.cards[name] = Card(card.total, nvml.free_memory(card.uuid))
@@ -31,4 +55,3 @@ def measure(workers: Iterable[WorkerHealth]) -> Usage:
     for pid in (pid for pid, device in devices.items() if device == CPU):
         with contextlib.suppress(OSError), open(f"/proc/{pid}/statm") as sizes:  # It may have just died.
             usage.workers[pid] = int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    return usage

@@ -40,7 +40,7 @@ def run_worker(order: Fork, descriptors: list[int], recipe_descriptor: int) -> N
             weights.connect(adopt(store_end), tenancy.device, tenancy.note_shared)
             handlers = _load(recipe, tenancy)
             ready = Ready(tenancy.footprint(), tenancy.limit, forking.imported_modules(), handlers.rules())
-        except (Exception, SystemExit) as error:
+        except BaseException as error:
             weights.explain(error)
             forwarder.flush()
             forwarder.tell(LoadFailed(errors.pack(error)))

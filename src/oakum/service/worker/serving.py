@@ -133,7 +133,9 @@ class Server:
                 return frames.RESULT, self._pack(link, handler, result)
             self._stream(link, handler, *result)
             return frames.END, b""
-        except Exception as error:
+        except SystemExit:
+            raise
+        except BaseException as error:
             self._check_device(error)
             weights.explain(error)
             kind = frames.ERROR
@@ -202,7 +204,7 @@ class Server:
         timeout = self._board[TIMEOUT]
         self._board[DEADLINE] = timeout and monotonic_ns() + timeout
 
-    def _check_device(self, error: Exception | None = None) -> None:
+    def _check_device(self, error: BaseException | None = None) -> None:
         """Does not return if the context has died. The supervisor then answers for the request."""
         if verdict := self._tenancy.fault():
             self._board[DEADLINE] = 0

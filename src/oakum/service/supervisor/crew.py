@@ -44,7 +44,9 @@ class Crew:
         self._has_loaded = False
         self._failures = 0
         self._early_deaths = 0
-        self._start_at = 0.0
+        self._start_at = self._retry_at = 0.0
+        self._is_outage_reported = False
+        self._placed: set[Member] = set()
         self._budget: Budget | None = None
         self.limit: int | None = None
         """In bytes, from when a worker first loads."""
@@ -55,8 +57,14 @@ class Crew:
         return [member for member in self.members if member.role in roles]
 
     @property
+    def serving(self) -> list[Member]:
+        """Those in a worker's place. Under a limit, one that lingers keeps its place and its memory."""
+        lingering = [member for member in self.members if self._is_limited and member.is_lingering]
+        return lingering + self.having(ACTIVE)
+
+    @property
     def is_complete(self) -> bool:
-        return len(self.having(ACTIVE, STANDBY)) == self.size + self._spares
+        return len(self.serving) + len(self.having(STANDBY)) >= self.size + self._spares
 
     @property
     def is_asleep(self) -> bool:
@@ -64,7 +72,7 @@ class Crew:
 
     @property
     def is_down(self) -> bool:
-        return self.trouble is not None and not self.having(ACTIVE)
+        return self.trouble is not None and not self.serving
 
     # What happens to it
 
@@ -79,7 +87,8 @@ class Crew:
         for member in self.having(ACTIVE, STANDBY):
             self._callers.emit("restart", self.device, "requested", pid=member.pid)
         self.dismiss_all()
-        self.trouble, self._failures, self._start_at, self.is_starting = None, 0, 0.0, True
+        self._forget_failures()
+        self._start_at, self.is_starting, self._is_outage_reported = 0.0, True, False
         self.is_awake = self.is_awake and not self.is_fallback
 
     def dismiss_all(self) -> None:
@@ -92,7 +101,8 @@ class Crew:
     def welcome(self, member: Member, ready: Ready) -> None:
         member.role, member.has_loaded = STANDBY, True
         member.since = self._ready_at = time.monotonic()
-        if self.trouble is not None:
+        if self._is_outage_reported:
+            self._is_outage_reported = False
             self._callers.emit("recovery", self.device, "loaded", pid=member.pid)
         self.trouble, self._failures, self._has_loaded, self.is_starting = None, 0, True, False
         if self._budget is None and ready.limit is not None:
@@ -102,7 +112,7 @@ class Crew:
         member.is_accounted_for = True
         self._failures = max(self._failures, member.attempt + 1)
         delay = _FIRST_BACKOFF * 2 ** min(self._failures - 1, 16)
-        self._start_at = time.monotonic() + min(delay, _LONGEST_BACKOFF)
+        self._retry_at = time.monotonic() + min(delay, _LONGEST_BACKOFF)
         error = problem.text.partition("\n")[0]
         self._callers.emit("retry", self.device, "load_failed", attempt=self._failures, error=error)
         if self._failures >= LOAD_ATTEMPTS:
@@ -125,7 +135,13 @@ class Crew:
 
     def tend(self, now: float, *, may_sleep: bool) -> float:
         """Promotes, starts and dismisses workers. Returns when it next has something to do."""
-        for member in self.having(STANDBY)[: self.size - len(self.having(ACTIVE))]:
+        serving, standbys = self.serving, self.having(STANDBY)
+        placed = {*serving, *standbys}
+        if not self._placed <= placed:  # The loads that failed may only have lacked the room that it leaves.
+            self._forget_failures()
+        self._placed = placed
+        self.is_starting = self.is_starting and not serving
+        for member in standbys[: max(0, self.size - len(serving))]:
             member.role = ACTIVE
             if now > member.since + HEAD_START:  # It is taking over, rather than new.
                 self._start_at = max(self._start_at, now + HEAD_START)
@@ -139,17 +155,16 @@ class Crew:
         return due
 
     def _hire(self, now: float) -> float:
-        staff = self.having(LOADING, ACTIVE, STANDBY)
+        staff = self.serving + self.having(STANDBY, LOADING)
         missing = self.size + self._spares - len(staff)
-        # A stream may be paused for good, by the very thread that is waiting for a restart.
-        draining = [m for m in self.having(LEAVING) if not m.killed and not m.board[board.STREAMING]]
+        draining = [m for m in self.having(LEAVING) if not (m.killed or m.is_lingering)]
         # A failed load is counted, and sets the delay, only once its process has gone.
         failing = [m for m in self.having(LEAVING) if not (m.has_loaded or m.is_accounted_for)]
         may_retry = self._has_loaded or (self._plan.falls_back and self.device != "cpu")
         if missing <= 0 or draining or failing or (self.trouble and not may_retry):
             return math.inf
-        if now < self._start_at:
-            return self._start_at
+        if now < (due := max(self._start_at, self._retry_at)):
+            return due
         if self._failures or (self._is_limited and self._budget is None):
             missing = 0 if self.having(LOADING) else 1
         elif self._budget is not None:
@@ -166,20 +181,30 @@ class Crew:
         return math.inf
 
     def _post_notices(self, now: float) -> None:
-        is_haunted = any(
-            now < member.killed + _LONGEST_HAUNTING if member.killed else not member.board[board.STREAMING]
+        staff = self.serving + self.having(STANDBY) + self.having(LOADING)
+        if self._budget is not None:
+            share = self._budget.worker_share(self._store.shared_bytes(self.device), self.size, self._spares)
+            for rank, member in enumerate(staff):
+                member.share = share if rank < self.size or member.role == ACTIVE else self._budget.footprint
+        ghosts = [
+            member
             for member in self.having(LEAVING)
-        )
-        is_unsettled = is_haunted or bool(self.having(LOADING))
-        staff = self.having(ACTIVE) + self.having(STANDBY) + self.having(LOADING)
-        for rank, member in enumerate(staff):
+            if (now < member.killed + _LONGEST_HAUNTING if member.killed else not member.is_lingering)
+        ]
+        is_unsettled = bool(ghosts or self.having(LOADING))
+        for member in self.members:
+            if member.role == LEAVING:  # Two that are finishing requests must not wait for each other.
+                others = [ghost for ghost in ghosts if ghost is not member]
+                is_haunted = any(ghost.number < member.number or not ghost.is_finishing for ghost in others)
+            else:  # It may have been promoted just before its predecessor began to linger.
+                is_haunted = bool(ghosts) or (member.role == ACTIVE and member in staff[self.size :])
             # A promoted standby gets its larger part only once its predecessor has let go of it.
-            if self._budget is not None and not (is_haunted and member.board[board.ALLOWANCE]):
-                shared = self._store.shared_bytes(self.device)
-                share = self._budget.worker_share(shared, self.size, self._spares)
-                member.board[board.ALLOWANCE] = share if rank < self.size else self._budget.footprint
+            if not (is_haunted and member.board[board.ALLOWANCE]):
+                member.board[board.ALLOWANCE] = member.share
             member.board[board.UNSETTLED] = is_unsettled
-            member.board[board.HAUNTED] = is_haunted
+            # A worker that is finishing stops waiting, but never starts to.
+            if not (is_haunted and member.role == LEAVING):
+                member.board[board.HAUNTED] = is_haunted
 
     def _sleep_if_idle(self, now: float) -> float:
         idle, active = self._plan.idle, self.having(ACTIVE)
@@ -191,14 +216,21 @@ class Crew:
         quiet_since = max(used_at, self._ready_at + (0 if used_at else self._grace))
         if now < quiet_since + idle or not (self.is_complete or self.trouble):
             return max(quiet_since + idle, now + 0.01)
-        self.is_awake, self._is_vacating, self.trouble, self._failures = False, True, None, 0
+        self.is_awake, self._is_vacating, self._is_outage_reported = False, True, False
+        self._forget_failures()
         self._callers.emit("sleep", self.device, "idle", seconds=idle)
         active[0].dismiss(park=True)
         self.dismiss_all()
         return math.inf
 
+    def _forget_failures(self) -> None:
+        self.trouble, self._failures, self._retry_at = None, 0, 0.0
+        for member in self.members:
+            member.attempt = 0
+
     def _give_up(self, problem: Problem) -> None:
-        if self.trouble is None:
+        if not self._is_outage_reported:
+            self._is_outage_reported = True
             self._callers.emit("outage", self.device, "load_failed", error=problem.text.partition("\n")[0])
         self.trouble = problem
 

@@ -137,7 +137,7 @@ class Supervisor:
             return "degraded" if falls_back and not self._crews[CPU].is_down else "failed"
         if all(crew.is_starting for crew in awake):
             return "starting"
-        is_short = any(not crew.is_starting and not crew.having(ACTIVE) for crew in awake)
+        is_short = any(not crew.is_starting and not crew.serving for crew in awake)
         return "degraded" if is_short or any(crew.trouble for crew in awake) else "ready"
 
     # Listening

@@ -37,6 +37,8 @@ class Member:
         self.is_accounted_for = False
         """Whether its end has been announced, or counted as a failed load."""
         self.load_error: PackedError | None = None
+        self.share = 0
+        """Its part of the limit, which goes on its board once no predecessor holds that memory."""
         self.stderr = ""
         self._pings = 0
         self._heard_at = self._pinged_at = self.since
@@ -64,6 +66,16 @@ class Member:
         """The caller and ticket of the request that has started."""
         ticket = self.board[board.TICKET]
         return (self.board[board.CALLER], ticket) if ticket else None
+
+    @property
+    def is_finishing(self) -> bool:
+        """Whether it has been dismissed, and a request that will be answered is still running."""
+        return self.role == LEAVING and not (self.killed or self.is_accounted_for) and bool(self.running)
+
+    @property
+    def is_lingering(self) -> bool:
+        """Finishing a stream, which may be paused for good, even by a thread that waits for a restart."""
+        return self.is_finishing and bool(self.board[board.STREAMING])
 
     @property
     def deadline(self) -> float | None:

@@ -1,16 +1,18 @@
 """``Service``."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, Self
 
 from oakum.core.errors import DeadlineExceeded, Unavailable
 from oakum.devices.device import Device
 from oakum.service.caller.dispatcher import Limits
+from oakum.service.caller.dormant import DormantSession, is_imported_by_a_service
 from oakum.service.caller.origin import Origin
 from oakum.service.caller.session import Session
 from oakum.service.calling import View
 from oakum.service.health import Health, WorkerHealth
-from oakum.service.settings import read_settings, seconds
+from oakum.service.settings import Settings, name_of, read_settings, seconds
 
 Loader = Callable[[Device], Any] | str
 
@@ -61,7 +63,8 @@ class Service(View):
         warmup: tuple[Any, ...] | None = None,
         **options: Any,
     ) -> None:
-        plan, recipe, rules, length = read_settings(
+        read = partial(
+            read_settings,
             load,
             devices=devices,
             workers=workers,
@@ -76,10 +79,11 @@ class Service(View):
             warmup=warmup,
             options=options,
         )
-        limits = Limits(plan.name, rules, length, recipe.queue_bytes, plan.timeout)
-        session = Session(Origin(plan, recipe), limits)
-        super().__init__(session)
-        session.connect()
+        if is_imported_by_a_service():
+            super().__init__(DormantSession(name_of(load), lambda: _parts(read())))
+        else:
+            super().__init__(Session(*_parts(read())))
+            self._session.connect()
 
     def wait_ready(self, timeout: float | None = None) -> Self:
         """Waits for every worker and standby, waking the service if it is asleep.
@@ -107,6 +111,8 @@ class Service(View):
     def health(self) -> Health:
         """The state and the counts. It never waits, and never wakes the service."""
         session = self._session
+        if session.is_dormant and not session.is_closed:
+            return Health("asleep", True, (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, None)
         try:
             connection = session.connection or session.connect()
         except Unavailable:  # This is a forked child, and it is too late to connect.
@@ -142,8 +148,15 @@ class Service(View):
 
     def _refresh(self, *, restart: bool, timeout: float | None) -> Self:
         limit = seconds("timeout", timeout, may_be_zero=True)
+        if self._session.is_dormant and is_imported_by_a_service():
+            return self
         if not self._session.connect().refresh(restart=restart, timeout=limit):
             raise DeadlineExceeded(
                 f"{self._session.name} was not ready after {limit:g} s, and is still loading."
             )
         return self
+
+
+def _parts(settings: Settings) -> tuple[Origin, Limits]:
+    plan, recipe, rules, length = settings
+    return Origin(plan, recipe), Limits(plan.name, rules, length, recipe.queue_bytes, plan.timeout)

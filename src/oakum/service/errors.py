@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import sys
+import threading
 import traceback
 from typing import Any
 
@@ -21,6 +22,11 @@ class RemoteError(errors.OakumError):
     """Stands in for a worker's exception whose class cannot be had in the caller."""
 
 
+def containable() -> type[BaseException]:
+    """What to catch around the user's code. In the main thread, the rest may be a signal handler's."""
+    return Exception if threading.current_thread() is threading.main_thread() else BaseException
+
+
 def pack(error: BaseException) -> PackedError:
     text = io.StringIO()
     traceback.print_exception(error, file=text)
@@ -30,7 +36,7 @@ def pack(error: BaseException) -> PackedError:
 def unpack(packed: PackedError, *, may_import: bool = True) -> BaseException:
     try:
         error = (pickle.Unpickler if may_import else _ImportingNothing)(io.BytesIO(packed.pickled)).load()
-    except Exception as obstacle:
+    except containable() as obstacle:
         error = RemoteError(packed.summary)
         error.add_note(f"It could not be raised as itself in this process ({summarize(obstacle)}).")
     # Past __setattr__, since some errors are frozen.

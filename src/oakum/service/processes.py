@@ -17,6 +17,9 @@ _PR_SET_CHILD_SUBREAPER = 36
 # The user's script is never run again, so it needs no `if __name__ == "__main__"`.
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[1:]; from {} import main; main({})"
 
+role: str | None = None
+"""Which of a service's own processes this is, if any."""
+
 
 def launch(
     module: str,
@@ -51,6 +54,8 @@ def read_sealed(descriptor: int) -> Any:
 
 def take_role(name: str) -> None:
     """Names this process for ``ps`` and ``top``, and makes it deaf to SIGINT."""
+    global role
+    role = name
     _prctl(_PR_SET_NAME, name.encode())
     # A handler, because the programs that a worker starts would inherit SIG_IGN.
     signal.signal(signal.SIGINT, lambda *_: None)

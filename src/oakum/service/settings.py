@@ -77,7 +77,7 @@ def read_settings(
     modules = _modules(preload)
     load = _loader("load", load)
     recipe = Recipe(
-        name=_name_of(load),
+        name=name_of(load),
         load=_pickle("load", load),
         cpu_load=None if cpu_load is None else _pickle("cpu_load", _loader("cpu_load", cpu_load)),
         warmup=None if warmup is None else _pickle("warmup", warmup),
@@ -183,7 +183,7 @@ def _loader(name: str, value: object) -> object:
     )
 
 
-def _name_of(load: Any) -> str:
+def name_of(load: Any) -> str:
     """For messages and events: the function's name, or its file's if that says more."""
     if isinstance(load, str):
         return load

@@ -126,7 +126,7 @@ class Connection:
 
     def disinherit(self) -> None:
         """In a forked child, where the thread is gone and any lock may be held."""
-        self._dispatcher.refusal = f"{self._name} was called in the parent of this process."
+        self.exchange.disinherit(f"{self._name} was called in the parent of this process.")
         self._ended = threading.Event()
         self._release()
         self._ended.set()

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from oakum.core.errors import Unavailable
 from oakum.core.events import Event
 from oakum.core.spans import end_request, listeners
 from oakum.service import errors, frames
@@ -27,6 +28,8 @@ class Exchange:
         self.listener: int | None = None
         """The thread that reads replies, and so runs callbacks."""
         self._limits, self._lock = limits, self.dispatcher.lock
+        self._finishing: set[Request] = set()
+        """On their way from the dispatcher to their outcome, for the sake of a fork in between."""
         self._label = f"The arguments of {limits.name}"
 
     def send(
@@ -108,7 +111,7 @@ class Exchange:
         elif parcel:
             try:
                 value = link.inbox.take(parcel)
-            except Exception as error:
+            except errors.containable() as error:
                 error.add_note(f"The worker's answer to {self._limits.name} could not be unpickled here.")
                 self._fail_to_read(link, request, error, is_last=kind != frames.ITEM)
                 return
@@ -121,7 +124,17 @@ class Exchange:
                 failures = self.dispatcher.divert(request, link.place)
             self.deliver(failures)
         else:
-            self._finish(link, request, value, kind == frames.ERROR)
+            self._finishing.add(request)
+            try:
+                self._finish(link, request, value, kind == frames.ERROR)
+            finally:
+                self._finishing.discard(request)
+
+    def disinherit(self, reason: str) -> None:
+        """In a forked child, to which no answer will come."""
+        self.dispatcher.refusal = reason
+        for request in {*self.dispatcher.requests.values(), *self._finishing}:
+            request.disinherit(Unavailable(reason))
 
     def deliver(self, failures: Failures, link: Link | None = None) -> None:
         with self._lock:
@@ -149,7 +162,7 @@ class Exchange:
         name = ".".join(filter(None, [self._limits.name, request.method]))
         end_request(name, request.arrived, link.place if link else None, error)
 
-    def _fail_to_read(self, link: Link, request: Request, error: Exception, is_last: bool) -> None:
+    def _fail_to_read(self, link: Link, request: Request, error: BaseException, is_last: bool) -> None:
         with self._lock:
             is_heard = not request.is_unheard
             if is_last:

@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 
 from oakum.core import events
+from oakum.service.errors import containable
 from oakum.service.health import LastFault
 from oakum.service.messages import Log, Output, Problem
 
@@ -26,7 +27,7 @@ class Notes:
     def deliver(self, note: object) -> None:
         try:
             self._deliver(note)
-        except Exception:  # A broken log filter must not stop the service.
+        except containable():  # A broken log filter or callback must not stop the service.
             traceback.print_exc()
 
     def _deliver(self, note: object) -> None:

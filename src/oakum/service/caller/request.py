@@ -1,6 +1,7 @@
 """A request, and the two ways in which one result reaches whoever asked."""
 
 import contextlib
+import logging
 import math
 import threading
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any
 
 from oakum.devices.device import Device
+from oakum.service.errors import containable
 from oakum.service.messages import Rules
 
 if TYPE_CHECKING:
@@ -49,6 +51,9 @@ class Request:
     def fail(self, error: BaseException, device: Device | None) -> None:
         raise NotImplementedError
 
+    def disinherit(self, error: BaseException) -> None:
+        """Fails it in a forked child, where any lock may be held and the callbacks are the parent's."""
+
 
 class BlockingRequest(Request):
     _error: BaseException | None = None
@@ -84,6 +89,7 @@ class ServiceFuture(Future[Any]):
     device: Device | None = None
     _request: Request | None = None
     _withdraw: Callable[[Request], None]
+    _done_callbacks: list[Callable[[Future[Any]], object]]
 
     def cancel(self) -> bool:
         if not super().cancel():
@@ -100,6 +106,14 @@ class ServiceFuture(Future[Any]):
         link = None if request is None else request.link
         return link is not None and link.head() is request and not self.done()
 
+    def _invoke_callbacks(self) -> None:
+        """``Future``'s own lets a ``SystemExit`` end the thread, and this one reads every answer."""
+        for callback in self._done_callbacks:
+            try:
+                callback(self)
+            except containable():
+                logging.getLogger("oakum").exception("The callback %r of a future failed.", callback)
+
 
 class FutureRequest(Request):
     def __init__(self, method: str, timeout: int) -> None:
@@ -112,6 +126,11 @@ class FutureRequest(Request):
 
     def fail(self, error: BaseException, device: Device | None) -> None:
         self._finish(self.future.set_exception, error, device)
+
+    def disinherit(self, error: BaseException) -> None:
+        future = self.future
+        future._condition, future._waiters, future._done_callbacks = threading.Condition(), [], []
+        self.fail(error, future.device)
 
     def _finish(self, setter: Callable[[Any], None], outcome: object, device: Device | None) -> None:
         self.future.device = device

@@ -22,6 +22,8 @@ _connections: "weakref.WeakKeyDictionary[Connection, Source]" = weakref.WeakKeyD
 class Session:
     """The service, its views and its streams refer to this, and the connection's thread does not."""
 
+    is_dormant = False
+
     def __init__(self, origin: Origin, limits: Limits) -> None:
         self.name = limits.name
         self.connection: Connection | None = None

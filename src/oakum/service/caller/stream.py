@@ -44,6 +44,11 @@ class StreamRequest(Request):
         self.error = error
         self.succeed(None, device)
 
+    def disinherit(self, error: BaseException) -> None:
+        self.changed, self.on_change = threading.Condition(), None
+        self.items.clear()
+        self.fail(error, None)
+
     def _notify(self) -> None:
         with self.changed:
             self.changed.notify_all()

@@ -169,8 +169,13 @@ def test_a_replica_starts_if_its_service_can_answer_and_not_otherwise(deploy):
     handle = deploy(ray_models.load_on_the_cpu_only, fallback=True, methods="whereabouts")
     assert handle.whereabouts.remote().result()[2] == "cpu"
     assert handle.health.remote().result().state == "degraded"
-    with pytest.raises(RuntimeError, match="the GPU's build is missing"):
+    with pytest.raises(RuntimeError):
         deploy(ray_models.load_on_the_cpu_only, max_constructor_retry_count=1)
+
+    from ray import serve
+
+    [status] = serve.status().applications["default"].deployments.values()
+    assert "the GPU's build is missing" in status.message
 
 
 def test_http_gets_the_body_and_a_status_for_each_error(deploy):

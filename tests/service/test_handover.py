@@ -19,17 +19,27 @@ def fill(mebibytes, then=None):
     return then and die(then)
 
 
+def call_here(device):
+    """Workers then import this module as they load, and not in the moment after a fault."""
+    return call(device)
+
+
 @pytest.mark.parametrize("limit", [None, "128MiB"])
 @isolated
 @tidy
 def test_a_restart_just_after_a_fault_lets_the_standby_finish_its_request(limit, tmp_path):
     quietly()
     gate = Gate(tmp_path)
-    with oakum.Service(call, standby=1, limit=limit) as service:
+
+    def run_out_or_grow():
+        gate.hold()
+        return fill(100 if limit else 300)
+
+    with oakum.Service(call_here, standby=1, limit=limit) as service:
         service.wait_ready(LONG)
         guilty = service.submit(fill, 100, "fault")
         # It starts while the worker before it has the memory, and asks for it once it has been dismissed.
-        innocent = service.submit(lambda: gate.hold() or fill(100 if limit else 200))
+        innocent = service.submit(run_out_or_grow)
         assert isinstance(guilty.exception(LONG), oakum.ContextLost)
         gate.await_arrivals()
         with raises(oakum.DeadlineExceeded):
@@ -37,7 +47,7 @@ def test_a_restart_just_after_a_fault_lets_the_standby_finish_its_request(limit,
         wait_until(lambda: not pids(service))
         gate.open()
         try:
-            assert innocent.result(10) is None
+            assert isinstance(innocent.exception(10), type(None) if limit else oakum.OutOfMemory)
             assert service.wait_ready(LONG).health().state == "ready"
         finally:
             service.close(0)

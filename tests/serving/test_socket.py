@@ -101,7 +101,7 @@ def test_a_bad_frame_costs_only_its_connection():
         encode("call", version="0.0.1"): b"install the same version",
         hello + encode("report", completed=-1): b"garbled report",
         hello + encode("report", queued="many"): b"garbled report",
-        encode("status", version=oakum.__version__, after=[{}, None]): b'"state": "ready"',
+        encode("status", version=oakum.__version__, after=[{}, None, 0]): b'"state": "ready"',
     }
     with serving() as server, oakum.connect(server.path).wait_ready(LONG) as call:
         worker, before = call(os.getpid), len(descriptors(server.pid))
@@ -140,6 +140,25 @@ def test_a_client_says_what_is_wrong_with_the_other_end():
             with raises(oakum.Unavailable, path, words):
                 oakum.connect(path).wait_ready(LONG)
             thread.join()
+
+
+@isolated(on="none")
+def test_health_is_never_older_than_what_its_client_has_seen():
+    def hold_up(event):  # In the thread that hears the supervisor for the server.
+        if threading.get_ident() == service._session.connection.exchange.listener:
+            time.sleep(0.2)
+
+    quietly()
+    with socket_path() as path, oakum.Service(CALL, standby=1) as service, oakum.connect(path) as call:
+        served = gateway.Gateway(service.wait_ready(LONG), Listener(path))
+        oakum.on_event(hold_up)
+        worker = call(os.getpid)
+        with raises(oakum.WorkerDied):
+            call(models.die, "kill")
+        health = call.health()
+        assert (health.completed, health.failed, health.faults, health.restarts) == (1, 1, 1, 1)
+        assert worker not in [each.pid for each in health.workers]
+        served.drain()
 
 
 @isolated(on="none")

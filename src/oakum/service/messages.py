@@ -137,6 +137,8 @@ class Status(NamedTuple):
     refreshed: int = 0
     is_shared: bool = False
     """There are other callers."""
+    changed_at: int = 0
+    """The same for every caller, so that two can tell which has the later news."""
 
 
 class Update(NamedTuple):

@@ -94,8 +94,8 @@ def greet(path: str, kind: str, **fields: object) -> tuple[Channel, Message]:
         raise
 
 
-def ask_status(path: str, *, detailed: bool = False, after: tuple[int, int] | None = None) -> Message:
-    """``after`` is a client's number, and how many of its reports the answer should include."""
+def ask_status(path: str, *, detailed: bool = False, after: tuple[int, ...] | None = None) -> Message:
+    """``after`` is from ``Tether.flush``. The answer is then no older than what that client knows."""
     channel, answer = greet(path, "status", detailed=detailed, after=after)
     channel.close()
     del answer["kind"]

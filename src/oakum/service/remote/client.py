@@ -111,7 +111,7 @@ class _Session:
         if self._is_closed:
             raise Unavailable(f"This client of {self.name} has been closed.")
 
-    def flush(self) -> tuple[int, int] | None:
+    def flush(self) -> tuple[int, ...] | None:
         return self._tether.flush() if self.connection and self._tether else None
 
     def connect(self) -> Connection:

@@ -23,6 +23,7 @@ from oakum.service.remote.framing import BadFrame, Message, encode
 STALL_SECONDS = 10.0
 # A drain waits this long for a client that had no requests when it last spoke.
 _IDLE_STALL_SECONDS = 2.0
+_CATCH_UP_SECONDS = 1.5
 
 # Each takes two descriptors here, and a process often gets only 1024.
 _MOST_CLIENTS = 256
@@ -194,19 +195,20 @@ class Gateway:
             client.queued, client.running = figures.pop("queued"), figures.pop("running")
             client.heard_at, client.reports = time.monotonic(), client.reports + 1
             self._counts.update(figures)
-            self._changed.notify_all()
 
     def _catch_up(self, after: object) -> None:
-        """A client's own requests are in the counts that it gets. Its report is read by another thread."""
+        """Other threads read the asker's report and the supervisor's news, and may be a moment behind."""
         match after:
-            case [int(number), int(reports)]:
-                with self._changed:
-                    self._changed.wait_for(
-                        lambda: all(
-                            each.number != number or each.reports >= reports for each in self._clients
-                        ),
-                        PATIENCE / 2,
-                    )
+            case [int(number), int(reports), int(changed_at)]:
+                deadline = time.monotonic() + _CATCH_UP_SECONDS
+                while self._is_behind(number, reports, changed_at) and time.monotonic() < deadline:
+                    time.sleep(0.001)
+
+    def _is_behind(self, number: int, reports: int, changed_at: int) -> bool:
+        status = connection.status if (connection := self._session.connection) else None
+        with self._changed:
+            has_unread = any(each.number == number and each.reports < reports for each in self._clients)
+        return has_unread or (status.changed_at if status else 0) < changed_at
 
     def _status(self, detailed: bool) -> Message:
         health = self.health()

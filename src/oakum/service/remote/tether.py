@@ -44,11 +44,12 @@ class Tether:
             guests = importlib.import_module("oakum.timeline.guests")
             self._leave_timeline = guests.join(self._timeline, self.limits.name)
 
-    def flush(self) -> tuple[int, int]:
-        """Reports now. Returns this client's number, and how many reports it has made."""
+    def flush(self) -> tuple[int, int, int]:
+        """Reports now. Returns this client's number, its count of reports, and the time of its status."""
         with contextlib.suppress(OSError):
             self._report(self._channel, always=False)
-        return self._number, self._reports
+        status = connection.status if (connection := self._connection) else None
+        return self._number, self._reports, status.changed_at if status else 0
 
     def connect(self) -> socket.socket:
         if self._channel.descriptor is None:  # The first wire has been used, and has ended.

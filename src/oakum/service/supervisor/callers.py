@@ -57,6 +57,8 @@ class Callers:
         self.all: list[Caller] = []
         self._name = name
         self._events: list[Event] = []
+        self._status: Status | None = None
+        self._changed_at = 0
 
     @property
     def are_behind(self) -> bool:
@@ -84,12 +86,15 @@ class Callers:
                 )
 
     def update(self, status: Status, ready: list[Member]) -> None:
+        if status != self._status or self._events:
+            self._status, self._changed_at = status, time.monotonic_ns()
+        status = status._replace(is_shared=len(self.all) > 1, changed_at=self._changed_at)
         for caller in self.all:
             if caller.arena is None:
                 continue
             for member in ready:
                 caller.link(member)
-            own = status._replace(refreshed=caller.refreshed, is_shared=len(self.all) > 1)
+            own = status._replace(refreshed=caller.refreshed)
             if own != caller.told or caller.departures or self._events:
                 caller.wire.post(Update(own, caller.departures, self._events))
                 caller.told, caller.departures = own, []

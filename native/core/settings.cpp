@@ -19,7 +19,7 @@ constexpr std::size_t kLargestStep = 16 * kGiB;
 using Texts = std::map<std::string, std::string>;
 using TextsByDevice = std::map<int, Texts>;  // OAKUM_ALL_DEVICES holds those of every device not listed.
 
-TextsByDevice& chosen() {
+TextsByDevice& configured() {
   static auto* texts = new TextsByDevice{{OAKUM_ALL_DEVICES, {}}};
   return *texts;
 }
@@ -114,7 +114,7 @@ Settings parse(const Texts& texts) {
 void change_settings(int device, const SettingChanges& changes,
                      const std::function<void(int device, const Settings&)>& check) {
   const std::lock_guard lock(registry_mutex());
-  TextsByDevice next = chosen();
+  TextsByDevice next = configured();
   next.try_emplace(device, next[OAKUM_ALL_DEVICES]);
   for (auto& [index, texts] : next) {
     if (device != OAKUM_ALL_DEVICES && index != device) continue;
@@ -133,12 +133,12 @@ void change_settings(int device, const SettingChanges& changes,
   for (int index = OAKUM_CPU; index < kMaxGpus; ++index) {
     if (device == OAKUM_ALL_DEVICES || index == device) check(index, parse(texts_of(next, index)));
   }
-  chosen() = std::move(next);
+  configured() = std::move(next);
 }
 
 Settings settings_of(int device) {
   const std::lock_guard lock(registry_mutex());
-  return parse(texts_of(chosen(), device));
+  return parse(texts_of(configured(), device));
 }
 
 }  // namespace oakum

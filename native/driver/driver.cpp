@@ -68,10 +68,7 @@ cu::Api look_up_functions(void* library) {
 
 const cu::Api& load_driver() {
   if (const cu::Api* api = loaded.load(std::memory_order_acquire)) return *api;
-  try {
-    load_front();
-  } catch (const Error&) {  // Only install() needs it, and will say that it comes too late.
-  }
+  load_front_if_possible();
   void* library = dlopen(kDriverLibrary, RTLD_NOW);
   if (!library) unusable("No NVIDIA driver could be loaded (", dlerror(), ").");
   void* next = next_driver();

@@ -73,4 +73,11 @@ Loading load_front() {
   return loaded_already();
 }
 
+void load_front_if_possible() {
+  try {
+    load_front();
+  } catch (const Error&) {  // Only install() needs it, and will say that it comes too late.
+  }
+}
+
 }  // namespace oakum

@@ -22,6 +22,8 @@ enum class Loading { kDone, kNoDriver, kTooLate };
 
 // Makes no driver call. It is too late once anything else has loaded the driver.
 Loading load_front();
+// Before loading the driver for a purpose that does not need the front, so that install() stays possible.
+void load_front_if_possible();
 // The handle of the driver behind the front, or null without a front.
 void* next_driver();
 // A new private folder to put first on LD_LIBRARY_PATH. None if there is no driver.

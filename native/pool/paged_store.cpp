@@ -5,8 +5,6 @@
 namespace oakum {
 namespace {
 
-// Other threads can take what a wait has set free. They have made progress, but we cannot try for ever.
-constexpr int kMostRounds = 64;
 // Bounds what one surviving block can pin, however large the card.
 constexpr std::size_t kLongestExtent = 20 * kMiB;
 

@@ -7,8 +7,6 @@
 namespace oakum {
 namespace {
 
-constexpr int kMostRounds = 64;
-
 Block* pop(Lane& lane, std::size_t size) {
   const auto shelf = lane.size_classes.find(size);
   Block* block = shelf == lane.size_classes.end() ? nullptr : shelf->second;

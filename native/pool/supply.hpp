@@ -10,6 +10,9 @@
 
 namespace oakum {
 
+// Other threads can take what a wait has set free. They have made progress, but we cannot try for ever.
+inline constexpr int kMostRounds = 64;
+
 // One allocation that its lane could not serve.
 struct Request {
   Lane& lane;

@@ -61,6 +61,7 @@ void listen(int descriptor) {
 
 void bind_front(nb::module_& module) {
   using namespace nb::literals;
+  module.def("load_front", [] { without_gil(load_front_if_possible); });
   module.def("take_charge", take_charge, "adopt"_a);
   module.def("front_mode", mode_name);
   module.def("make_front_folder", front_folder);

@@ -18,8 +18,9 @@ oakum_stand_in(oakum_simulator cuda 1
   streams.cpp virtual_memory.cpp work.cpp)
 target_link_libraries(oakum_simulator PRIVATE Threads::Threads)
 
-# NVML does not load the driver, so it learns about the cards from the ledger alone.
+# NVML does not start the driver, so it learns about the cards from the ledger alone.
 oakum_stand_in(oakum_simulator_nvml nvidia-ml 1 libraries/nvml.cpp config.cpp ledger.cpp)
+target_link_libraries(oakum_simulator_nvml PRIVATE ${CMAKE_DL_LIBS})
 
 function(oakum_handle_library source name soversion)
   oakum_stand_in(oakum_simulator_${source} ${name} ${soversion} libraries/${source}.cpp)

@@ -120,6 +120,9 @@ def check_pool(index: int) -> None:
 
 # Other libraries, spill and sleep
 
+def load_front() -> None:
+    """Loads the inert front if it can, before something else loads the driver. Starts nothing."""
+
 def take_charge(adopt: bool) -> Literal["done", "no_driver", "too_late"]:
     """Loads the front, and holds other libraries to ``limit``. Starts nothing. Adoption never ends."""
 

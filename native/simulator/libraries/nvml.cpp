@@ -1,4 +1,7 @@
-// A stand-in for NVML. Like the real one it ignores CUDA_VISIBLE_DEVICES and never starts the driver.
+// A stand-in for NVML. Like the real one it ignores CUDA_VISIBLE_DEVICES, and loads the driver but never
+// starts it.
+#include <dlfcn.h>
+
 #include <atomic>
 #include <cstring>
 #include <map>
@@ -68,6 +71,7 @@ Status answer(Status status, char* result, unsigned size, const std::string& tex
 OAKUM_SIM_EXPORT Status nvmlInitWithFlags(unsigned) {
   if (config().broken) return kVersionMismatch;
   if (config().ledger.empty()) return kDriverNotLoaded;
+  dlopen("libcuda.so.1", RTLD_LAZY);
   ++users;
   return kOk;
 }

@@ -4,6 +4,8 @@ import functools
 import os
 from typing import Any, NamedTuple
 
+from oakum import _native
+
 
 class Process(NamedTuple):
     """Inside a container ``pid`` may be the host's number for it, and then matches nothing here."""
@@ -50,4 +52,5 @@ def _card(uuid: str) -> Any:
 def _start(pid: int) -> None:
     import pynvml
 
+    _native.load_front()  # NVML loads the driver, after which install() would come too late.
     pynvml.nvmlInit()

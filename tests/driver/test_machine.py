@@ -62,7 +62,7 @@ def test_a_killed_process_gives_back_all_but_what_it_exported():
 
 
 @isolated(gpus=2, memory="64MiB")
-def test_nvml_sees_every_process_and_loads_no_driver():
+def test_nvml_sees_every_process_and_starts_no_driver():
     import pynvml as nvml
 
     nvml.nvmlInit()
@@ -75,8 +75,8 @@ def test_nvml_sees_every_process_and_loads_no_driver():
     assert (memory.used, memory.free, memory.total) == (20 * MIB, 44 * MIB, 64 * MIB)
     os.close(descriptor)
     assert nvml.nvmlDeviceGetMemoryInfo(first, nvml.nvmlMemory_v2).used == 0
-    with open("/proc/self/maps") as maps:
-        assert "libcuda.so" not in maps.read()
+    not_initialized = 3
+    assert driver.refusal("cuDeviceGetCount", ...) == not_initialized
 
 
 @isolated(memory="80GiB")

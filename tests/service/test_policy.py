@@ -129,7 +129,8 @@ def test_a_worker_that_keeps_memory_after_running_out_is_replaced():
         with raises(oakum.OutOfMemory):
             service(keep_and_fail)
         assert (service(os.getpid) != worker, free_memory()) == (True, free)
-    assert (kinds(events)[-1], events[-1].details["kept"]) == (("restart", "out_of_memory"), 80 * MIB)
+    restarts = [(event.reason, event.details.get("kept")) for event in events if event.kind == "restart"]
+    assert restarts == [("out_of_memory", 80 * MIB)], events
 
 
 @isolated

@@ -68,13 +68,14 @@ cu::Api look_up_functions(void* library) {
 
 const cu::Api& load_driver() {
   if (const cu::Api* api = loaded.load(std::memory_order_acquire)) return *api;
+  // One thread loads it, and the others find it ready.
+  const std::lock_guard lock(registry_mutex());
+  if (loaded) return *loaded;
   load_front_if_possible();
   void* library = dlopen(kDriverLibrary, RTLD_NOW);
   if (!library) unusable("No NVIDIA driver could be loaded (", dlerror(), ").");
   void* next = next_driver();
-  const cu::Api api = look_up_functions(next ? next : library);
-  const std::lock_guard lock(registry_mutex());
-  if (!loaded) loaded = new cu::Api(api);
+  loaded = new cu::Api(look_up_functions(next ? next : library));
   return *loaded;
 }
 

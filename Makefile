@@ -10,7 +10,7 @@ export PATH := $(BIN):$(PATH)
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 NATIVE := CMakeLists.txt $(shell find native -type f)
 
-.PHONY: example test lint test-native test-ray benchmark-ray format clean
+.PHONY: example test lint docs test-native test-ray benchmark-ray format clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -29,6 +29,10 @@ lint: $(VENV)/lint.done
 	mypy
 	lint-imports
 	$(C_FILES) | xargs -0 clang-format --dry-run --Werror
+
+# The manual, in build/site. `make test` runs its snippets.
+docs: $(VENV)/docs.done
+	mkdocs build
 
 format: $(VENV)/lint.done
 	ruff check --fix-only .
@@ -56,7 +60,7 @@ $(VENV)/tools.done: constraints.txt
 	@touch $@
 
 # The build folder is kept, so only what has changed is compiled again.
-$(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done $(VENV)/ray.done: $(VENV)/%.done: \
+$(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done $(VENV)/docs.done $(VENV)/ray.done: $(VENV)/%.done: \
 		$(VENV)/tools.done pyproject.toml $(NATIVE)
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
 	@touch $@

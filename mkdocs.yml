@@ -1,0 +1,63 @@
+site_name: Oakum
+site_description: Keeps long-running Python GPU programs answering.
+site_dir: build/site
+strict: true
+use_directory_urls: false  # So that the site also opens from the disk.
+exclude_docs: /site/*.py
+hooks: [docs/site/repository_links.py]
+extra_css: [site/style.css]
+
+theme:
+  name: readthedocs
+  highlightjs: false  # It would come from another host. Pygments does the job at build time.
+  navigation_depth: 2
+
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - toc: {permalink: true}
+  - pymdownx.highlight: {noclasses: true, pygments_style: default}
+  - pymdownx.superfences
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [src]
+          options:
+            allow_inspection: false  # Read from the source, so that nothing has to be compiled.
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            inherited_members: true
+            members_order: source
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+
+nav:
+  - index.md
+  - Ways in:
+      - guard.md
+      - service.md
+      - any-program.md
+  - Topics:
+      - shared-weights.md
+      - production.md
+      - ray.md
+      - devices.md
+      - memory.md
+      - timeline.md
+      - testing.md
+  - Reference:
+      - c-api.md
+  - Background:
+      - performance.md
+      - architecture.md

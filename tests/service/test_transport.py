@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import oakum
+from oakum.core import memfd
 from oakum.service.transport import INLINE, Inbox, Outbox, dumps, outbox, size_of
 from support import isolated
 
@@ -21,7 +22,7 @@ GiB = 1 << 30
 
 class Pipe:
     def __init__(self, replies):
-        self.fd = os.memfd_create("test")
+        self.fd = memfd.create("test")
         self.outbox, self.inbox = Outbox(os.dup(self.fd), replies), Inbox(self.fd)
 
     def pack(self, value, limit=GiB):

@@ -7,6 +7,8 @@ after a dismissal, a request that the supervisor does not see on the board will 
 import mmap
 import os
 
+from oakum.core import memfd
+
 # Written by the worker. Times are nanoseconds of the monotonic clock, which all processes share.
 PID = 0
 CALLER = 1
@@ -25,7 +27,7 @@ UNSETTLED = 11  # That, or another worker is loading: the device's free memory s
 
 
 def create() -> int:
-    descriptor = os.memfd_create("oakum-board")
+    descriptor = memfd.create("oakum-board")
     os.ftruncate(descriptor, mmap.PAGESIZE)
     return descriptor
 

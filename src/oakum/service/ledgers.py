@@ -8,6 +8,7 @@ import logging
 import os
 
 from oakum import _native
+from oakum.core import memfd
 from oakum.core.errors import Unavailable
 
 Row = tuple[str, str, bool, int, int]
@@ -21,7 +22,7 @@ def open_own() -> None:
     if _VARIABLE in os.environ:
         return
     # The descriptor stays open for good. The variable does not, so programs that the worker starts stay out.
-    path = os.environ[_VARIABLE] = f"/proc/self/fd/{os.memfd_create(_NAME)}"
+    path = os.environ[_VARIABLE] = f"/proc/self/fd/{memfd.create(_NAME)}"
     try:
         _native.read_ledger(path)  # This makes it the process's.
     except Unavailable as error:  # It then counts in private, which is no reason not to serve.

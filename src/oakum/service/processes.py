@@ -10,6 +10,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from oakum.core import memfd
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
 _PR_SET_CHILD_SUBREAPER = 36
@@ -41,7 +43,7 @@ def launch(
 
 def seal(value: object) -> int:
     """A descriptor from which any number of processes can read ``value``."""
-    descriptor = os.memfd_create("oakum-settings")
+    descriptor = memfd.create("oakum-settings")
     with open(descriptor, "wb", closefd=False) as file:
         pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
     return descriptor

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 
 import oakum
+from oakum.core import memfd
 from oakum.core.errors import Unavailable
 from oakum.core.sizes import format_size, parse_size
 
@@ -45,7 +46,7 @@ def simulated_environment(
     libraries = os.pathsep.join(filter(None, [simulator_folder(), os.environ.get("LD_LIBRARY_PATH")]))
 
     # The ledger has no name to clean up. Its descriptor is high, clear of those that shell scripts redirect.
-    with open(os.memfd_create("oakum-simulator"), "rb") as file:
+    with open(memfd.create("oakum-simulator"), "rb") as file:
         ledger = fcntl.fcntl(file, fcntl.F_DUPFD, 100)
     try:
         yield {

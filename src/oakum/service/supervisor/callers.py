@@ -6,6 +6,7 @@ import os
 import socket
 import time
 
+from oakum.core import memfd
 from oakum.core.events import Event
 from oakum.service.messages import Attach, Departure, Link, Problem, Status, Update
 from oakum.service.supervisor.member import Member
@@ -36,7 +37,7 @@ class Caller:
         line, far_line = pair(socket.SOCK_SEQPACKET)
         back, far_back = pair(socket.SOCK_SEQPACKET)
         self.linked[member.number] = far_back
-        with line, far_line, back, open(os.memfd_create("oakum-results"), "rb", 0) as results:
+        with line, far_line, back, open(memfd.create("oakum-results"), "rb", 0) as results:
             far = [far_line.fileno(), far_back.fileno(), results.fileno()]
             member.wire.post(Attach(self.number), [*far, self.arena])
             offer = Link(member.number, member.pid, member.device, self.number)

@@ -1,13 +1,13 @@
 """The memfds that hold weights on the host."""
 
-import fcntl
 import os
 
 from oakum._native import CPU, HostMapping, copy_bytes
+from oakum.core import memfd
 
 
 def create(size: int) -> int:
-    fd = os.memfd_create("oakum-weights", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memfd.create("oakum-weights", sealable=True)
     try:
         os.ftruncate(fd, size)
     except BaseException:
@@ -30,8 +30,3 @@ def read(fd: int, offset: int, place: int, address: int, size: int) -> None:
     window = HostMapping(fd, offset - lead, lead + size, False)
     window.prefault(lead + size)
     copy_bytes(place, address, CPU, window.ptr + lead, size)
-
-
-def seal(fd: int) -> None:
-    """No process can change the file from now on."""
-    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from oakum import _native
 from oakum._native import CPU, Buffer, GpuRange, HostMapping
+from oakum.core import memfd
 from oakum.frameworks.sharing import Span
 from oakum.service.weights import files
 from oakum.service.weights.share import Share
@@ -56,7 +57,7 @@ class Mapped:
             _in_parallel(
                 self.layout.gpu_size, lambda at, size: files.write(fd, at, self.index, start + at, size)
             )
-            files.seal(fd)
+            memfd.seal(fd)
         except BaseException:
             copy.close()
             raise

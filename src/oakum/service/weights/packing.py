@@ -12,6 +12,7 @@ import cloudpickle
 
 from oakum import _native
 from oakum._native import CPU
+from oakum.core import memfd
 from oakum.core.classification import Fault, classify
 from oakum.core.sizes import format_size
 from oakum.frameworks.sharing import Piece, Reducer
@@ -153,7 +154,7 @@ def _fill_file(fd: int, runs: list[_Run]) -> None:
     for run in runs:
         files.write(fd, run.offset, run.place, run.address, run.size)
         run.drop()
-    files.seal(fd)
+    memfd.seal(fd)
 
 
 def _fill_gpu(index: int, share: Share, runs: list[_Run], what: str) -> None:

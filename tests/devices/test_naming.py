@@ -151,3 +151,12 @@ def test_a_forked_worker_may_hide_the_gpus_from_itself():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
         os._exit((oakum.current(), oakum.allocate(4).device) != (oakum.cpu(), oakum.cpu()))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_pytorch_takes_a_device_wherever_it_takes_a_name():
+    import torch
+
+    assert torch.nn.Linear(1, 1, device="meta").to_empty(device=oakum.cpu()).to(oakum.cpu()).weight.is_cpu
+    assert torch.zeros(1, device=oakum.cpu()).is_cpu
+    assert torch.device(oakum.gpu(3)) == torch.device("cuda", 3)
+    assert (oakum.cpu(), oakum.gpu(3), type(str(oakum.gpu(3)))) == ("cpu", "cuda:3", str)

@@ -42,18 +42,20 @@ class Memory:
 
 
 @final
-class Device:
+class Device(str):
     """The CPU or a GPU. Get one from ``cpu()``, ``gpu()`` or ``device()``.
 
     ``with device:`` chooses it for a block. A GPU also becomes the thread's CUDA device, so PyTorch, CuPy
     and dlib follow. Leaving restores what was there.
+
+    It is also its own name, ``"cpu"`` or ``"cuda:0"``, so ``model.to(device)`` works in PyTorch.
     """
 
-    # There is one object for each device, so comparing and hashing are by identity and cost nothing.
+    # There is one object for each device, so they can be compared by identity.
     __slots__ = ("__weakref__", "index", "ordinal", "type")
 
     type: Literal["cpu", "cuda"]
-    index: int
+    index: int  # type: ignore[assignment]
     #: How the lower layers name it: the GPU's index, or ``CPU``.
     ordinal: int
 
@@ -68,12 +70,6 @@ class Device:
 
     def __reduce__(self) -> tuple[object, ...]:
         return device, (str(self),)
-
-    def __str__(self) -> str:
-        return "cpu" if self.ordinal == CPU else f"cuda:{self.index}"
-
-    def __format__(self, spec: str) -> str:
-        return format(str(self), spec)
 
     def __repr__(self) -> str:
         return "oakum.cpu()" if self.ordinal == CPU else f"oakum.gpu({self.index})"
@@ -143,7 +139,7 @@ def device_at(ordinal: int) -> Device:
     known = _devices.get(ordinal)
     if known is not None:
         return known
-    made = object.__new__(Device)
+    made = str.__new__(Device, "cpu" if ordinal == CPU else f"cuda:{ordinal}")
     kind, index = ("cpu", 0) if ordinal == CPU else ("cuda", ordinal)
     for name, value in {"type": kind, "index": index, "ordinal": ordinal}.items():
         object.__setattr__(made, name, value)

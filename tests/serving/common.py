@@ -34,21 +34,23 @@ def socket_path():
 
 
 class Server(subprocess.Popen):
-    def __init__(self, path, load, flags):
+    def __init__(self, path, load, flags, setup):
         self.path, self.folder = path, os.path.dirname(path)
-        descriptor, self._log = tempfile.mkstemp(dir=self.folder)
+        descriptor, self.log_path = tempfile.mkstemp(dir=self.folder)
         with open(descriptor, "w") as log:
-            line = [sys.executable, "-m", "oakum", "serve", load, "--socket", path, *map(str, flags)]
+            program = ["-c", f"{setup}; from oakum.cli import main; main()"] if setup else ["-m", "oakum"]
+            line = [sys.executable, *program, "serve", load, "--socket", path, *map(str, flags)]
             super().__init__(line, stdout=log, stderr=log)
 
     def log(self):
-        return Path(self._log).read_text(errors="replace")
+        return Path(self.log_path).read_text(errors="replace")
 
 
 @contextlib.contextmanager
-def serving(*flags, load=CALL, path=None):
+def serving(*flags, load=CALL, path=None, setup=None):
+    """``setup`` is a line of Python to run first, in the server."""
     with contextlib.ExitStack() as stack:
-        server = stack.enter_context(Server(path or stack.enter_context(socket_path()), load, flags))
+        server = stack.enter_context(Server(path or stack.enter_context(socket_path()), load, flags, setup))
         try:
             yield server
             server.terminate()

@@ -138,7 +138,7 @@ def test_a_client_says_what_is_wrong_with_the_other_end():
         for data, words in answers.items():
             (thread := threading.Thread(target=answer, args=[data])).start()
             with raises(oakum.Unavailable, path, words):
-                oakum.connect(path).wait_ready(LONG)
+                oakum.connect(path)(abs, -1)
             thread.join()
 
 

@@ -53,3 +53,8 @@ class Health:
     shared_bytes: int
     """The size of the shared weights, over all devices."""
     last_fault: LastFault | None
+
+
+def without_workers(state: str, last_fault: LastFault | None = None) -> Health:
+    """For a service that is ``asleep`` or ``closed``, and has no counts to give."""
+    return Health(state, state == "asleep", (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, last_fault)

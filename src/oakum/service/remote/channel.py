@@ -18,6 +18,10 @@ _CREDENTIALS = struct.Struct("iII")
 _TIMEVAL = struct.Struct("ll")
 
 
+class NotYet(Unavailable):
+    """Waiting may cure it: the server is absent, is slow to start, or is making way for another."""
+
+
 class Channel:
     def __init__(self, stream: socket.socket) -> None:
         stream.setblocking(True)  # Whatever setdefaulttimeout says. Each call here says not to wait.
@@ -31,6 +35,16 @@ class Channel:
     @property
     def is_own_user(self) -> bool:
         return bool(self.user == os.geteuid())
+
+    def has_ended(self) -> bool:
+        """Whether either end has hung up. It reads nothing, so any thread may ask."""
+        try:
+            self._wait(select.POLLRDHUP, 0)
+        except TimeoutError:
+            return False
+        except ValueError:  # It has been closed.
+            pass
+        return True
 
     def send(self, frame: bytes, descriptors: list[int] | None = None, seconds: float = PATIENCE) -> None:
         """Raises ``OSError`` if the peer has gone, or has not made room in time."""
@@ -77,16 +91,17 @@ def greet(path: str, kind: str, **fields: object) -> tuple[Channel, Message]:
     try:
         channel = Channel(_dial(path))
     except (FileNotFoundError, ConnectionRefusedError):
-        raise Unavailable(
+        raise NotYet(
             f"Nothing is serving at {path}. Start `oakum serve` with that --socket, or wait for it."
         ) from None
+    except BlockingIOError:
+        raise NotYet(f"The service at {path} cannot be reached: it accepts no connection.") from None
     except PermissionError:
         raise Unavailable(
             f"User {os.geteuid()} may not open {path}. Run this as the user who runs `oakum serve`."
         ) from None
     except OSError as error:
-        reason = "it accepts no connection" if isinstance(error, BlockingIOError) else error.strerror
-        raise Unavailable(f"The service at {path} cannot be reached: {reason}.") from None
+        raise Unavailable(f"The service at {path} cannot be reached: {error.strerror}.") from None
     try:
         return channel, _exchange(channel, path, encode(kind, version=oakum.__version__, **fields), kind)
     except BaseException:
@@ -121,15 +136,19 @@ def _exchange(channel: Channel, path: str, frame: bytes, kind: str) -> Message:
             f"The service at {path} belongs to user {channel.user}, and this is user {os.geteuid()}. "
             "Its answers are pickles, which can run code, so both must be the same user."
         )
+    unusable = f"The service at {path} cannot be used"
     try:
         channel.send(frame)
         answer = channel.receive(PATIENCE)
     except TimeoutError:
-        reason = f"it did not answer in {PATIENCE:g} s"
+        raise NotYet(f"{unusable}: it did not answer in {PATIENCE:g} s.") from None
+    except ConnectionError:
+        answer = None
     except (BadFrame, OSError) as error:
-        reason = "it hung up" if isinstance(error, ConnectionError) else str(error)
-    else:
-        if answer is not None and answer["kind"] == kind:
-            return answer
-        reason = "it hung up" if answer is None else str(answer.get("reason", "it gave the wrong answer"))
-    raise Unavailable(f"The service at {path} cannot be used: {reason}.")
+        raise Unavailable(f"{unusable}: {error}.") from None
+    if answer is None:
+        raise NotYet(f"{unusable}: it hung up.")
+    if answer["kind"] != kind:
+        refusal = NotYet if answer.get("is_passing") else Unavailable
+        raise refusal(f"{unusable}: {answer.get('reason', 'it gave the wrong answer')}.")
+    return answer

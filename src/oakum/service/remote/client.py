@@ -2,17 +2,18 @@
 
 import math
 import os
-import threading
 import time
+import weakref
 from typing import Any, Self
 
 from oakum.core.errors import DeadlineExceeded, Unavailable
+from oakum.core.locks import ProcessLock
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.session import track
 from oakum.service.calling import View
-from oakum.service.health import Health, LastFault, WorkerHealth
+from oakum.service.health import Health, LastFault, WorkerHealth, without_workers
 from oakum.service.remote.address import read_path
-from oakum.service.remote.channel import PATIENCE, ask_status
+from oakum.service.remote.channel import PATIENCE, NotYet, ask_status
 from oakum.service.remote.tether import Tether
 from oakum.service.settings import seconds
 
@@ -37,7 +38,6 @@ class Client(View):
     _session: "_Session"
 
     def __init__(self, path: str) -> None:
-        self.path = path
         super().__init__(_Session(path))
 
     def health(self) -> Health:
@@ -47,10 +47,9 @@ class Client(View):
         """
         try:
             self._session.refuse_if_closed()
-            status = ask_status(self.path, after=self._session.flush())
+            status = ask_status(self._session.name, after=self._session.flush())
         except Unavailable as error:
-            fault = LastFault("unreachable", time.time(), None, str(error))
-            return Health("closed", False, (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, fault)
+            return without_workers("closed", LastFault("unreachable", time.time(), None, str(error)))
         status["workers"] = tuple(WorkerHealth(**worker) for worker in status["workers"])
         status["last_fault"] = status["last_fault"] and LastFault(**status["last_fault"])
         return Health(**status)
@@ -61,18 +60,17 @@ class Client(View):
         deadline = time.monotonic() + (math.inf if limit is None else limit)
         while True:
             try:
-                connection = self._session.connect()
+                connection = self._session.reach()
                 break
-            except Unavailable as error:
-                # Of the reasons, only an absent server is cured by waiting.
-                if not isinstance(error.__context__, FileNotFoundError | ConnectionRefusedError):
-                    raise
+            except NotYet as error:
                 if time.monotonic() >= deadline:
-                    raise DeadlineExceeded(f"Nothing was serving at {self.path} after {limit:g} s.") from None
+                    raise DeadlineExceeded(f"Nothing was serving after {limit:g} s. {error}") from None
             time.sleep(_RETRY_SECONDS)
         left = None if limit is None else max(0.0, deadline - time.monotonic())
         if not connection.refresh(restart=False, timeout=left):
-            raise DeadlineExceeded(f"The service at {self.path} was still loading after {limit:g} s.")
+            raise DeadlineExceeded(
+                f"The service at {self._session.name} was still loading after {limit:g} s."
+            )
         return self
 
     def close(self, timeout: float | None = None) -> None:
@@ -86,10 +84,10 @@ class Client(View):
         self.close(0 if kind is not None and issubclass(kind, KeyboardInterrupt) else None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return connect, (self.path,)
+        return connect, (self._session.name,)
 
     def __repr__(self) -> str:
-        return f"<client of {self.path}>"
+        return f"<client of {self._session.name}>"
 
 
 class _Session:
@@ -97,57 +95,78 @@ class _Session:
 
     def __init__(self, path: str) -> None:
         self.name = path
-        self._latest: Connection | None = None
-        self._tether: Tether | None = None
+        self._latest: tuple[Connection, Tether] | None = None
+        self._informed_by = 0.0
+        self._unfinished: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._is_closed = False
-        self._locks: dict[int, threading.RLock] = {}  # By pid, since a fork may copy a held lock.
+        self._lock = ProcessLock()
 
     @property
     def connection(self) -> Connection | None:
-        latest = self._latest
-        return latest if latest is not None and latest.exchange.dispatcher.refusal is None else None
+        connection = self._usable()
+        return connection if connection is not None and connection.informed.is_set() else None
 
     def refuse_if_closed(self) -> None:
         if self._is_closed:
             raise Unavailable(f"This client of {self.name} has been closed.")
 
     def flush(self) -> tuple[int, ...] | None:
-        return self._tether.flush() if self.connection and self._tether else None
+        return self._latest[1].flush() if self._latest and self._usable() else None
 
     def connect(self) -> Connection:
-        lock = self._lock()
+        try:
+            return self.reach()
+        except NotYet as error:
+            raise Unavailable(str(error)) from None
+
+    def reach(self) -> Connection:
+        lock = self._lock.here
         if not lock.acquire(timeout=PATIENCE):
-            raise Unavailable(f"The service at {self.name} did not answer in {PATIENCE:g} s.")
+            raise NotYet(f"The service at {self.name} did not answer in {PATIENCE:g} s.")
         try:
             self.refuse_if_closed()
-            connection = self._latest = self.connection or self._open()
-            return connection
+            connection = self._usable() or self._open()
         finally:
             lock.release()
+        # Until it knows of the workers, a request with a short `wait` would find them all busy.
+        connection.informed.wait(max(0.0, self._informed_by - time.monotonic()))
+        return connection
 
     def close(self, timeout: float | None) -> None:
-        with self._lock():
+        with self._lock.here:
             self._is_closed = True
-        if self._latest is not None:
-            self._latest.close(timeout)
+        self._retire()
+        began = time.monotonic()
+        for connection in list(self._unfinished):  # Earlier ones may be draining still.
+            connection.close(timeout and max(0.0, timeout - (time.monotonic() - began)))
 
     def __del__(self) -> None:
-        if connection := self.connection:
-            connection.close_soon()
+        self._retire()
 
-    def _lock(self) -> threading.RLock:
-        return self._locks.setdefault(os.getpid(), threading.RLock())
+    def _usable(self) -> Connection | None:
+        if (latest := self._latest) is None:
+            return None
+        connection, tether = latest
+        return (
+            connection
+            if connection.exchange.dispatcher.refusal is None and not tether.was_dropped()
+            else None
+        )
+
+    def _retire(self) -> None:
+        if self._latest is not None:
+            self._latest[0].close_soon()
 
     def _open(self) -> Connection:
+        self._retire()
         tether = Tether(self.name)
         try:
             connection = Connection(tether, tether.limits)
         except BaseException:
             tether.disown()
             raise
-        self._tether = tether
         track(connection, tether)
         tether.start(connection)
-        # Until it knows of the workers, a request with a short `wait` would find them all busy.
-        connection.informed.wait(PATIENCE)
+        self._unfinished.add(connection)
+        self._informed_by, self._latest = time.monotonic() + PATIENCE, (connection, tether)
         return connection

@@ -19,7 +19,7 @@ from oakum.service.remote.address import Listener
 from oakum.service.remote.channel import PATIENCE, Channel
 from oakum.service.remote.framing import BadFrame, Message, encode
 
-#: A client reports every second. One that is silent for this long may be holding a worker in a stream.
+#: A client reports ten times in this. One that is silent for so long may be holding a worker in a stream.
 STALL_SECONDS = 10.0
 # A drain waits this long for a client that had no requests when it last spoke.
 _IDLE_STALL_SECONDS = 2.0
@@ -54,7 +54,7 @@ class Gateway:
     """
 
     def __init__(self, service: Service, listener: Listener, timeline: str | None = None) -> None:
-        self._timeline = timeline
+        self._timeline, self._identity = timeline, os.urandom(8).hex()
         self._service, self._session, self._listener = service, service._session, listener
         self.name = self._session.name
         self._changed = threading.Condition()
@@ -142,9 +142,9 @@ class Gateway:
         else:
             self._host(_Client(channel))
 
-    def _refuse(self, channel: Channel, reason: str) -> None:
+    def _refuse(self, channel: Channel, reason: str, *, is_passing: bool = False) -> None:
         with contextlib.suppress(OSError):
-            channel.send(encode("refusal", reason=reason), seconds=0)
+            channel.send(encode("refusal", reason=reason, is_passing=is_passing), seconds=0)
 
     def _host(self, client: _Client) -> None:
         with self._changed:  # So that a client has its welcome before any order to drain, and misses none.
@@ -162,24 +162,26 @@ class Gateway:
                 self._changed.notify_all()
 
     def _welcome(self, client: _Client) -> socket.socket | None:
-        if self._is_draining or len(self._clients) >= _MOST_CLIENTS:
+        if self._is_draining:
+            self._refuse(client.channel, "it is shutting down", is_passing=True)
+            return None
+        if len(self._clients) >= _MOST_CLIENTS:
             full = f"it has {_MOST_CLIENTS} clients, which is its limit; keep one for each process"
-            self._refuse(client.channel, "it is shutting down" if self._is_draining else full)
+            self._refuse(client.channel, full)
             return None
         limits = self._session.limits
         terms = {**limits._asdict(), **limits.rules._asdict(), "fallback": sorted(limits.rules.fallback)}
         del terms["rules"]
+        terms.update(
+            server=self._identity, number=client.number, stall=STALL_SECONDS, timeline=self._timeline
+        )
         try:
             wire = self._session.knock()
         except OSError as error:
             self._refuse(client.channel, f"its supervisor takes no callers ({error}); see its log")
             return None
         try:
-            client.channel.send(
-                encode("call", number=client.number, timeline=self._timeline, **terms),
-                [wire.fileno()],
-                seconds=0,
-            )
+            client.channel.send(encode("call", **terms), [wire.fileno()], seconds=0)
         except BaseException:
             wire.close()
             raise

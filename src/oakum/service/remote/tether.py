@@ -17,8 +17,8 @@ from oakum.service.remote.framing import BadFrame, encode
 from oakum.service.wire import adopt
 
 _REPORT_SECONDS = 0.2
-# The gateway takes a client that says nothing to have stalled.
-_PULSE_SECONDS = 1.0
+# Reports in the time after which the gateway drops a client that has said nothing.
+_PULSES = 10
 
 
 class Tether:
@@ -33,6 +33,8 @@ class Tether:
         self._reported: Counter[str] = Counter()
         self._load = (0, 0)
         self._number = self._reports = 0
+        self._server: str | None = None
+        self._stall_seconds = self._spoke_at = 0.0
         self._timeline: str | None = None
         self._leave_timeline: Callable[[], None] | None = None
         self._channel, self.limits = self._greet()
@@ -51,8 +53,14 @@ class Tether:
         status = connection.status if (connection := self._connection) else None
         return self._number, self._reports, status.changed_at if status else 0
 
+    def was_dropped(self) -> bool:
+        """For a call just after this process was frozen, which may come before its threads have heard."""
+        return time.monotonic() - self._spoke_at >= self._stall_seconds and self._channel.has_ended()
+
     def connect(self) -> socket.socket:
         if self._channel.descriptor is None:  # The first wire has been used, and has ended.
+            if self.was_dropped() and self._connection and not self._connection.exchange.dispatcher.requests:
+                raise OSError("no request is waiting")  # So it is no fault, and the next call connects anew.
             self._hang_up()
             try:
                 self._channel, _ = self._greet()
@@ -64,6 +72,8 @@ class Tether:
         return adopt(descriptor)
 
     def reap(self, *, kill: bool = False) -> str:
+        if self.was_dropped():
+            return f"has let go of this process, which was frozen for over {self._stall_seconds:g} s"
         return "is out of this process's reach"
 
     def disown(self) -> None:
@@ -85,7 +95,12 @@ class Tether:
         if channel.descriptor is None:
             channel.close()
             raise Unavailable("This process has too many open files. Raise the limit with `ulimit -n`.")
-        self._timeline, self._number, self._reports = welcome["timeline"], welcome["number"], 0
+        if self._server not in (None, welcome["server"]):
+            channel.close()
+            raise Unavailable("Another server has taken its place, and may have another model.")
+        self._server, self._timeline = welcome["server"], welcome["timeline"]
+        self._stall_seconds, self._spoke_at = welcome["stall"], time.monotonic()
+        self._number, self._reports = welcome["number"], 0
         fallback = frozenset(welcome["fallback"])
         rules = Rules(welcome["wait"], fallback, welcome["slots"], welcome["cpu_slots"], None)
         limits = Limits(welcome["name"], rules, welcome["queue"], welcome["queue_bytes"], welcome["timeout"])
@@ -101,25 +116,24 @@ class Tether:
         threading.Thread(target=self._run, args=(self._channel,), name="oakum-tether", daemon=True).start()
 
     def _run(self, channel: Channel) -> None:
-        spoke_at = time.monotonic()
         with contextlib.suppress(OSError, BadFrame):  # The wire ends too, and the connection acts on that.
             while True:
                 try:
                     if channel.receive(_REPORT_SECONDS) is None:
                         break
-                    if connection := self._connection:  # The gateway says nothing but "drain".
+                    if connection := self._connection:  # The gateway only ever says to leave.
                         connection.close_soon()
                 except TimeoutError:
                     pass
-                if self._report(channel, always=time.monotonic() - spoke_at >= _PULSE_SECONDS):
-                    spoke_at = time.monotonic()
+                silence = time.monotonic() - self._spoke_at
+                self._report(channel, always=silence >= self._stall_seconds / _PULSES)
         with self._lock:
             channel.socket.close()
 
-    def _report(self, channel: Channel, *, always: bool) -> bool:
+    def _report(self, channel: Channel, *, always: bool) -> None:
         """Sends the load now, and what has been counted since the last report."""
         if (connection := self._connection) is None:
-            return False
+            return
         exchange = connection.exchange
         with self._lock:
             events, links = exchange.notes.counts, list(exchange.dispatcher.links.values())
@@ -133,11 +147,11 @@ class Tether:
                 fallbacks=events["fallback"],
             )
             if not always and (counts, load) == (self._reported, self._load):
-                return False
+                return
             frame = encode("report", queued=load[0], running=load[1], **(counts - self._reported))
             try:
                 channel.send(frame, seconds=0)  # So small a frame goes whole, or not at all.
             except TimeoutError:
-                return False
+                return
             self._reported, self._load, self._reports = counts, load, self._reports + 1
-            return True
+            self._spoke_at = time.monotonic()

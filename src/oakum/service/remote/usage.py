@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from oakum.core.locks import ProcessLock
 from oakum.devices import machine, nvml
 from oakum.service.health import WorkerHealth
 from oakum.service.messages import CPU
@@ -29,12 +30,12 @@ class Meter:
     """Reads in a thread of its own, and at most one at a time."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = ProcessLock()
         self._reading: tuple[threading.Thread, Usage] | None = None
 
     def read(self, workers: Iterable[WorkerHealth]) -> Usage:
         """What could not be read in time is left out."""
-        with self._lock:
+        with self._lock.here:
             if self._reading is None or not self._reading[0].is_alive():
                 usage, devices = Usage({}, {}), {worker.pid: worker.device for worker in workers}
                 thread = threading.Thread(

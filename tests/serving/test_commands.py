@@ -9,8 +9,10 @@ import sys
 import threading
 
 import pytest
+from typer.testing import CliRunner
 
 import oakum
+from oakum.cli.app import app
 from oakum.cli.flags import read_seconds
 from oakum.cli.serve import serve
 from oakum.devices import nvml
@@ -24,17 +26,29 @@ from support.driver import wait_until
 
 
 def test_every_plain_option_of_a_service_is_a_flag():
-    options = {*settings._OWN_OPTIONS.split(), *settings._GUARD_OPTIONS, *settings._MEMORY_SETTINGS}
-    assert options - set(inspect.signature(serve).parameters) == {"cost", "result_device"}
+    assert set(settings.OPTIONS) - set(inspect.signature(serve).parameters) == {"cost", "result_device"}
 
 
 def test_times_are_read_as_people_type_them():
-    typed = ["90", " 90 S", "1.5m", "1.5 min", "90000ms", "0.025h", "9e1"]
+    typed = ["90", " 90 S", "1.5m", "1.5 min", "90000ms", "0.025h", "9e1", "1m30s", "1 Minute 30 seconds"]
     assert [read_seconds("idle", text) for text in typed] == pytest.approx([90] * len(typed))
     assert read_seconds("idle", "None") is None
-    for text in ("", "-1", "nan", "5 parsecs", "1,5"):
+    for text in ("", "-1", "nan", "5 parsecs", "1,5", "1m30", "1:30", "1" * 999 + "!"):
         with pytest.raises(ValueError, match="idle must be a time"):
             read_seconds("idle", text)
+
+
+def test_a_list_flag_that_is_repeated_keeps_every_value(monkeypatch):
+    given = []
+    monkeypatch.setattr("oakum.cli.serving.run", lambda load, options, *_: given.append(options))
+    for flags in (["--preload", "json", "--preload", "csv,re", "--devices", "0", "--devices", "1"], []):
+        assert CliRunner().invoke(app, ["serve", CALL, "--socket", "s", *flags]).exit_code == 0
+    assert given == [{"preload": "json,csv,re", "devices": "0,1", "retry": True}, {"retry": True}]
+
+
+def test_the_command_tells_its_version_and_has_the_short_flag_for_help():
+    assert CliRunner().invoke(app, ["--version"]).output == f"oakum {oakum.__version__}\n"
+    assert CliRunner().invoke(app, ["status", "-h"]).exit_code == 0
 
 
 @isolated(on="none")

@@ -2,8 +2,10 @@
 
 import http.client
 import importlib.util
+import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -118,7 +120,29 @@ def test_a_server_reports_every_clients_requests_on_loopback():
 
 
 @isolated(on="none")
+def test_the_port_drops_a_silent_peer_and_is_free_for_a_successor_during_the_drain():
+    setup = "from oakum.cli import metrics; metrics._Handler.timeout = 0.1"
+    with serving("--metrics-port", 0, setup=setup) as old, oakum.connect(old.path).wait_ready(LONG) as call:
+        wait_until(lambda: "/metrics" in old.log())
+        port = int(re.search(r":(\d+)/metrics", old.log())[1])
+        with socket.create_connection(("127.0.0.1", port), LONG) as silent:
+            assert silent.recv(1) == b""
+        gate = models.Gate(old.folder)
+        running = call.submit(gate.hold, 7)
+        gate.await_arrivals()
+        old.terminate()
+        wait_until(lambda: not os.path.exists(old.path))
+        with serving("--metrics-port", port, path=old.path) as new:
+            wait_until(lambda: "Ready" in new.log() or new.poll() is not None)
+            gate.open()
+            assert (new.poll(), running.result(LONG)) == (None, 7)
+        assert "Traceback" not in old.log()
+
+
+@isolated(on="none")
 def test_a_missing_extra_is_named():
     sys.modules["prometheus_client"] = None
-    with raises(oakum.Unavailable, "oakum[prometheus]"):
+    with raises(ModuleNotFoundError, "oakum[prometheus]"):
         importlib.import_module("oakum.integrations.prometheus")
+    with raises(oakum.Unavailable, "oakum[prometheus]"):
+        importlib.import_module("oakum.cli.metrics")

@@ -5,17 +5,28 @@ from typing import Annotated
 
 import typer
 
-_UNITS = {"": 1.0, "ms": 0.001, "s": 1.0, "sec": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
+_SPELLINGS = {
+    0.001: "ms msec millisecond milliseconds",
+    1.0: "s sec secs second seconds",
+    60.0: "m min mins minute minutes",
+    3600.0: "h hr hrs hour hours",
+    86400.0: "d day days",
+}
+_UNITS = {word: seconds for seconds, words in _SPELLINGS.items() for word in words.split()}
+_NUMBER = r"(?>(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)"
+_PART = rf"({_NUMBER})\s*+([a-z]++)\s*+"
 
 Socket = Annotated[str, typer.Option("--socket", metavar="PATH", help="The service's Unix socket.")]
 
 
 def read_seconds(name: str, text: str) -> float | None:
-    """``10``, ``500ms``, ``5 min`` or ``1h``. ``none`` is no limit."""
+    """``10``, ``500ms``, ``5 minutes`` or ``1h30m``. ``none`` is no limit."""
     typed = text.strip().lower()
     if typed in ("none", "inf"):
         return None
-    found = re.fullmatch(r"((?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?)\s*([a-z]*)", typed)
-    if not found or found[2] not in _UNITS:
-        raise ValueError(f"{name} must be a time such as 10, 500ms, 5m or 1h, or none, not {text!r:.80}.")
-    return float(found[1]) * _UNITS[found[2]]
+    if re.fullmatch(_NUMBER, typed):
+        return float(typed)
+    parts = re.findall(_PART, typed) if re.fullmatch(f"(?:{_PART})+", typed) else []
+    if not parts or any(unit not in _UNITS for _, unit in parts):
+        raise ValueError(f"{name} must be a time such as 10, 500ms, 5m or 1h30m, or none, not {text!r:.80}.")
+    return sum(float(number) * _UNITS[unit] for number, unit in parts)

@@ -9,6 +9,7 @@ from oakum.cli.flags import Socket, read_seconds
 from oakum.core.errors import OakumError
 
 _TIMES = ("timeout", "load_timeout", "idle", "wait")
+_LISTS = ("devices", "preload", "fallback", "split")
 _OWN = ("load", "socket", "drain_timeout", "metrics_port", "metrics_host", "record")
 
 
@@ -40,7 +41,7 @@ def serve(
     ] = None,
     metrics_host: Annotated[str, typer.Option(metavar="HOST", help="Their address.")] = "127.0.0.1",
     record: Annotated[str | None, typer.Option(metavar="PATH", help="Write a timeline there.")] = None,
-    devices: Annotated[str | None, _service("LIST", "Such as cuda:0,cuda:1, or all.")] = None,
+    devices: Annotated[list[str] | None, _service("LIST", "Such as cuda:0,cuda:1, or all.")] = None,
     workers: Annotated[int | None, _service("N", "Processes that serve on each device: 1.")] = None,
     standby: Annotated[int | None, _service("N", "Loaded spares on each device: 0.")] = None,
     warmup: Annotated[str | None, _service("JSON", "A list of arguments for each new worker.")] = None,
@@ -50,12 +51,14 @@ def serve(
     queue: Annotated[int | None, _service("N", "Requests that may wait in each client: 1024.")] = None,
     queue_bytes: Annotated[str | None, _service("SIZE", "Their size, and that of a result: 1GiB.")] = None,
     cpu_load: Annotated[str | None, _service("MODULE:LOAD", "The loader for CPU workers.")] = None,
-    preload: Annotated[str | None, _service("LIST", "Modules to import before workers fork.")] = None,
-    fallback: Annotated[str | None, _guard("LIST", "out_of_memory, busy, context_lost, or all.")] = None,
+    preload: Annotated[list[str] | None, _service("LIST", "Modules to import before workers fork.")] = None,
+    fallback: Annotated[
+        list[str] | None, _guard("LIST", "out_of_memory, busy, context_lost, or all.")
+    ] = None,
     wait: Annotated[str | None, _guard("TIME", "How long a request may queue.")] = None,
     slots: Annotated[int | None, _guard("N", "Requests at once on a GPU, from each client.")] = None,
     cpu_slots: Annotated[int | None, _guard("N", "CPU workers for a GPU service.")] = None,
-    split: Annotated[str | None, _guard("LIST", "Parameters to halve after out-of-memory.")] = None,
+    split: Annotated[list[str] | None, _guard("LIST", "Parameters to halve after out-of-memory.")] = None,
     retry: Annotated[bool, _guard("", "Run a request again after out-of-memory.")] = True,
     limit: Annotated[str | None, _memory("SIZE", "The most for the whole service on each GPU.")] = None,
     spill: Annotated[str | None, _memory("SIZE", "Host memory that may stand in for the GPU's.")] = None,
@@ -69,8 +72,12 @@ def serve(
     from oakum.cli import serving
     from oakum.service.remote.address import read_path
 
-    flags = {name: value for name, value in context.params.items() if value is not None and name not in _OWN}
-    metrics = None if metrics_port is None else (metrics_host.strip(), metrics_port)
+    flags = {
+        name: ",".join(value) if name in _LISTS else value
+        for name, value in context.params.items()
+        if value not in (None, (), []) and name not in _OWN
+    }
+    metrics = None if metrics_port is None else (metrics_host, metrics_port)
     try:
         patience = read_seconds("drain_timeout", drain_timeout)
         serving.run(load, _options(flags), read_path(socket), patience, metrics, record)

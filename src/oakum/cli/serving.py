@@ -37,27 +37,36 @@ def run(
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("oakum").setLevel(logging.INFO)
     sys.path.insert(0, os.getcwd())  # Where workers look first for the module.
-    signals = _Signals()
     with contextlib.ExitStack() as stack:
         # Whatever can be refused comes before the model is loaded.
         listener = stack.enter_context(contextlib.closing(_listen(path)))
-        watch = None if metrics is None else _serve_metrics(*metrics)
+        server = None
+        if metrics is not None:
+            from oakum.cli.metrics import MetricsServer
+
+            server = stack.enter_context(contextlib.closing(MetricsServer(*metrics)))
         timeline = None
         if record is not None:
             recording = stack.enter_context(contextlib.closing(Recording(record)))
             recording.start()
             timeline = recording.address
+        signals = (
+            _Signals()
+        )  # Not sooner, since opening a file can wait for ever, and a signal must end that.
         service = Service(load, **options)
         stack.callback(service.close, 0)
         gateway = Gateway(service, listener, timeline)
-        if watch is not None:
-            watch(gateway)
+        if server is not None:
+            server.start(gateway)
+            _log.info("Metrics are at %s", server.url)
         _log.info("Serving %s at %s, as pid %d.", gateway.name, path, os.getpid())
 
         _announce(service, service.wait_ready)
         while not signals.wait(None) & _STOPS:
             _log.info("Replacing the workers.")
             _announce(service, service.restart)
+        if server is not None:
+            server.close()  # A successor needs the port as well as the socket.
         if _drain(gateway, signals, math.inf if drain_timeout is None else drain_timeout):
             service.close(_EXIT_SECONDS)
     _log.info("Stopped.")
@@ -81,23 +90,6 @@ def _listen(path: str) -> Listener:
         return Listener(path)
     except OSError as error:
         raise Unavailable(f"No socket can be made in {os.path.dirname(path)}: {error.strerror}.") from None
-
-
-def _serve_metrics(host: str, port: int) -> Callable[[Gateway], None]:
-    from oakum.integrations.prometheus import Collector  # It says how to install what is imported next.
-
-    # isort: split
-    from prometheus_client import CollectorRegistry, start_http_server
-
-    if not host:
-        raise ValueError("metrics_host is empty. Write 0.0.0.0 to listen on every address.")
-    registry = CollectorRegistry()
-    try:
-        server, _ = start_http_server(port, host, registry)
-    except OSError as error:
-        raise Unavailable(f"Metrics cannot be served at {host}, port {port}: {error.strerror}.") from None
-    _log.info("Metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, server.server_port)
-    return lambda gateway: registry.register(Collector(gateway, memory=False))
 
 
 def _announce(service: Service, wait: Callable[[], object]) -> None:

@@ -1,12 +1,11 @@
 """Prometheus metrics for guards, services, events and memory. It needs the ``prometheus`` extra."""
 
-import threading
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from oakum.core.errors import Unavailable
 from oakum.core.events import Event, on_event
+from oakum.core.locks import ProcessLock
 from oakum.devices.report import report
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.service.client import Service
@@ -19,7 +18,10 @@ try:
     from prometheus_client import registry
     from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 except ModuleNotFoundError as error:
-    raise Unavailable('Metrics need prometheus-client: pip install "oakum[prometheus]"') from error
+    advice = "Metrics need prometheus-client. Install it with: pip install 'oakum[prometheus]'"
+    raise ModuleNotFoundError(advice, name=error.name) from None
+
+__all__ = ["Collector"]
 
 _STATES = ("starting", "ready", "degraded", "asleep", "failed", "closed")
 
@@ -76,9 +78,12 @@ class Collector(registry.Collector):
         self._has_memory = memory
         self._meters = {label: usage.Meter() for is_guard, label in self._watched if not is_guard}
         self._events: Counter[tuple[str, str, str]] = Counter()
-        self._lock = threading.RLock()
-        self.close = on_event(self._count)
-        """Stops counting events."""
+        self._lock = ProcessLock()
+        self._stop_counting = on_event(self._count)
+
+    def close(self) -> None:
+        """Stops counting events. Call it for a collector that is unregistered, which otherwise lives on."""
+        self._stop_counting()
 
     def describe(self) -> Iterator[Metric]:
         yield from _families().values()
@@ -99,12 +104,12 @@ class Collector(registry.Collector):
                 yield from _of_guard(label, each)
             else:
                 yield from _of_service(label, each.health(), self._meters[label])
-        with self._lock:
+        with self._lock.here:
             events = self._events.copy()
         yield from (("events_total", labels, count) for labels, count in events.items())
 
     def _count(self, event: Event) -> None:
-        with self._lock:
+        with self._lock.here:
             self._events[event.kind, event.reason, event.device or ""] += 1
 
 

@@ -1,6 +1,7 @@
 """``oakum.record`` and ``oakum run --record``."""
 
 import asyncio
+import fcntl
 import os
 import resource
 import signal
@@ -14,6 +15,7 @@ import oakum
 from front.common import foreign, take
 from oakum.core import spans
 from oakum.core.events import emit
+from oakum.timeline.file import TraceFile
 from service import models
 from support import isolated, run_python
 from support.driver import wait_until
@@ -328,3 +330,11 @@ def test_pytorch_shows_without_install_and_a_graph_capture_is_not_disturbed(path
     print(counters(path)[-1], counters(path, "bounds")[-1])
     assert int(doubled[-1]) == 2
     assert counters(path, "bounds")[-1]["card used"] > 512 * MIB
+
+
+def test_an_address_from_another_container_does_not_open_a_file_of_this_process(tmp_path):
+    with open(tmp_path / "database", "w") as database:
+        fcntl.lockf(database, fcntl.LOCK_EX)
+        assert TraceFile.join(f"/proc/{os.getpid()}/fd/{database.fileno()}") is None
+        rival = f"import fcntl; fcntl.lockf(open({database.name!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+        assert "BlockingIOError" in run_python(rival, check=False).stderr

@@ -10,12 +10,13 @@ import json
 import mmap
 import os
 import stat
-import threading
 import weakref
 from collections.abc import Mapping
 from typing import Self
 
+from oakum.core import memfd
 from oakum.core.errors import InUse
+from oakum.core.locks import ProcessLock
 
 Record = Mapping[str, object]
 
@@ -28,11 +29,9 @@ _OPEN, _STOPPED = 1, 0
 class TraceFile:
     def __init__(self, descriptor: int, shared: mmap.mmap) -> None:
         self._descriptor, self._shared = descriptor, shared
-        # Reentrant, because a signal handler or a finalizer may record while its thread is already writing.
-        self._lock = threading.RLock()
+        self._lock = ProcessLock()
         self._pass: int | None = None
         self._maker: int | None = None
-        _files.add(self)
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], first: Record) -> Self:
@@ -49,7 +48,7 @@ class TraceFile:
                     ) from None
                 os.ftruncate(descriptor, 0)
             _write_all(descriptor, f"[\n{_encode(first)}".encode())
-            ticket = os.memfd_create(_MARK.decode())
+            ticket = memfd.create(_MARK.decode())
             undo.callback(os.close, ticket)
             os.write(ticket, _MARK + bytes([_OPEN]) + os.fsencode(f"/proc/{os.getpid()}/fd/{descriptor}"))
             made = cls(descriptor, mmap.mmap(ticket, 0))
@@ -61,8 +60,11 @@ class TraceFile:
     def join(cls, address: str) -> Self | None:
         """Opens another process's file by its ``address``. None if that recording is over."""
         try:
+            # In another container the pid may be this process's, and closing a file drops its locks on it.
+            if f"memfd:{_MARK.decode()}" not in os.readlink(address):
+                return None
             with open(address, "r+b", buffering=0) as ticket:
-                if not ticket.seekable() or ticket.read(_STATE + 1) != _MARK + bytes([_OPEN]):
+                if ticket.read(_STATE + 1) != _MARK + bytes([_OPEN]):
                     return None
                 shared = mmap.mmap(ticket.fileno(), 0)
             return cls(os.open(shared[_STATE + 1 :], os.O_WRONLY | os.O_APPEND), shared)
@@ -83,7 +85,7 @@ class TraceFile:
     def write(self, *records: Record) -> None:
         """Does nothing once the file has stopped. If the disk refuses, it stops and raises ``OSError``."""
         data = "".join(f",\n{_encode(record)}" for record in records).encode()
-        with self._lock:
+        with self._lock.here:
             if self.is_open:
                 try:
                     _write_all(self._descriptor, data)
@@ -102,7 +104,7 @@ class TraceFile:
 
     def close(self) -> None:
         """Only its maker ends the file. A forked child that leaves the same block changes nothing."""
-        with self._lock:
+        with self._lock.here:
             if self._maker != os.getpid() or self._pass is None:
                 return
             self.stop()
@@ -122,14 +124,3 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 def _write_all(descriptor: int, data: bytes) -> None:
     while data:
         data = data[os.write(descriptor, data) :]
-
-
-_files: weakref.WeakSet[TraceFile] = weakref.WeakSet()
-
-
-def _renew_locks() -> None:
-    for file in _files:
-        file._lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_locks)

@@ -5,6 +5,7 @@
     curl --data-binary @photo.jpg http://127.0.0.1:8000/photos
 """  # fmt: skip
 
+import asyncio
 import io
 import logging
 import os
@@ -14,6 +15,7 @@ from fastapi import FastAPI, HTTPException, Request
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import JSONResponse
 from PIL import Image
+from starlette.requests import ClientDisconnect
 
 import oakum
 
@@ -35,6 +37,8 @@ STATUSES = (
 # Nothing is connected yet, so this is safe under --preload. Each web worker connects at its first call.
 describe = oakum.connect(os.environ.get("PHOTO_SOCKET", "photos.sock"))
 app = FastAPI(title="Photos")
+# A small file can decode to hundreds of megabytes. The probes also need a thread of the same pool.
+decoders = asyncio.Semaphore(2)
 
 
 @app.post("/photos")
@@ -45,7 +49,9 @@ async def photos(request: Request):
         body += piece
         if len(body) > MAX_BYTES:
             raise HTTPException(413, f"The file is above {MAX_BYTES >> 20} MiB.")
-    return await describe.acall(await run_in_threadpool(decode, body))
+    async with decoders:
+        pixels = await run_in_threadpool(decode, body)
+    return await describe.acall(pixels)
 
 
 @app.get("/ready")
@@ -68,6 +74,11 @@ async def explain(request, error):
     logging.getLogger("photos").warning("%d: %s", status, error)
     headers = {"Retry-After": "1"} if status == 503 else None
     return JSONResponse({"error": type(error).__name__, "detail": text}, status, headers)
+
+
+@app.exception_handler(ClientDisconnect)
+async def shrug(request, error):
+    return JSONResponse({"detail": "The upload was cut short."}, 400)
 
 
 def decode(body):

@@ -22,7 +22,7 @@ def each_pool(test):
                 print(device, kind)
                 oakum.configure(device, pool=kind, limit=None)
                 test(device, kind)
-                _native.check_pool(device.ordinal)
+                _native.check_pool(device._ordinal)
                 device.empty_cache()
                 assert (device.memory().used, device.memory().cached) == (0, 0)
 

@@ -36,7 +36,7 @@ def examine() -> dict[str, Any]:
     default = None
     try:
         default = usable(None)
-        _native.pool_limit(default.ordinal, total_memory(default))  # This reads the OAKUM_* settings.
+        _native.pool_limit(default._ordinal, total_memory(default))  # This reads the OAKUM_* settings.
     except (NoDevice, ValueError) as error:
         advice.append(str(error).replace("; `oakum doctor` says more", ""))
     return {

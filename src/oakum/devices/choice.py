@@ -32,9 +32,9 @@ several_gpus = False
 
 def enter(device: Device) -> Entry:
     """Chooses a usable device, and wakes it, for synchronous code that calls ``leave`` in turn."""
-    if sleepers and device.ordinal in sleepers:
-        wake(device.ordinal, "guarded_call")
-    undo = bind_thread(device.ordinal)
+    if sleepers and device._ordinal in sleepers:
+        wake(device._ordinal, "guarded_call")
+    undo = bind_thread(device._ordinal)
     follower = _follow(device, undo) if several_gpus else None
     return choice.set(device), undo, follower
 
@@ -50,7 +50,7 @@ def leave(entry: Entry) -> None:
 
 def _follow(device: Device, undo: object) -> AbstractContextManager[object] | None:
     try:
-        follower = None if device.ordinal == CPU else follow(device.ordinal)
+        follower = None if device._ordinal == CPU else follow(device._ordinal)
         if follower is not None:
             follower.__enter__()
     except BaseException:
@@ -60,7 +60,7 @@ def _follow(device: Device, undo: object) -> AbstractContextManager[object] | No
 
 
 def _bind(device: Device) -> Binding:
-    undo = bind_thread(device.ordinal)
+    undo = bind_thread(device._ordinal)
     return undo, _follow(device, undo) if several_gpus else None
 
 
@@ -153,10 +153,10 @@ def _release(hold: _Hold) -> None:
 
 
 def _refuse_a_clash(device: Device, task: object) -> None:
-    if task is None or device.ordinal == CPU:
+    if task is None or device._ordinal == CPU:
         return
     for hold in _thread.holds:
-        if hold.task not in (None, task) and hold.device is not device and hold.device.ordinal != CPU:
+        if hold.task not in (None, task) and hold.device is not device and hold.device._ordinal != CPU:
             raise InUse(
                 f"This task cannot choose {device} while another task on its thread holds {hold.device}, "
                 "because CUDA has one device per thread. Do not await inside `with device:`, or give the "

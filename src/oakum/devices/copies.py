@@ -62,7 +62,7 @@ class Copies(Generic[T]):
             try:
                 copy.builder = thread
                 copy.value = self._build(device)
-                copy.held_after = caches.held_bytes(device.ordinal)
+                copy.held_after = caches.held_bytes(device._ordinal)
                 copy.built_at = mark()
             finally:
                 if not copy.built_at:
@@ -117,7 +117,7 @@ def drop_all(device: Device) -> None:
 
 def _drop(owners: list[Copies[object]] | list[Copies[T]], device: Device) -> None:
     # Their destructors free GPU memory, so they run on its device. Models are often in reference cycles.
-    with caches.visiting(device.ordinal):
+    with caches.visiting(device._ordinal):
         if sum(copies._by_device.pop(device, None) is not None for copies in owners):
             gc.collect()
 

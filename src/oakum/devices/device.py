@@ -52,12 +52,12 @@ class Device(str):
     """
 
     # There is one object for each device, so they can be compared by identity.
-    __slots__ = ("__weakref__", "index", "ordinal", "type")
+    __slots__ = ("__weakref__", "_ordinal", "index", "type")
 
     type: Literal["cpu", "cuda"]
     index: int  # type: ignore[assignment]
     #: How the lower layers name it: the GPU's index, or ``CPU``.
-    ordinal: int
+    _ordinal: int
 
     def __new__(cls, spec: object) -> "Device":
         return device(spec)
@@ -72,7 +72,7 @@ class Device(str):
         return device, (str(self),)
 
     def __repr__(self) -> str:
-        return "oakum.cpu()" if self.ordinal == CPU else f"oakum.gpu({self.index})"
+        return "oakum.cpu()" if self._ordinal == CPU else f"oakum.gpu({self.index})"
 
     def __enter__(self) -> "Device":
         choice.open_block(usable(self))
@@ -84,21 +84,21 @@ class Device(str):
     @property
     def xp(self) -> Any:
         """NumPy for the CPU, and CuPy for a GPU. CuPy makes new arrays on the thread's CUDA device."""
-        return (frameworks.HOST_ARRAYS if usable(self).ordinal == CPU else frameworks.GPU_ARRAYS).load()
+        return (frameworks.HOST_ARRAYS if usable(self)._ordinal == CPU else frameworks.GPU_ARRAYS).load()
 
     def memory(self) -> Memory:
         """The pool's figures and the device's. Reading a GPU's free memory needs a context, and makes one."""
-        free, total = _native.device_memory(usable(self).ordinal)
-        used, cached, peak = _native.pool_memory(self.ordinal)
-        spilled = 0 if self.ordinal == CPU else _native.spilled_memory(self.ordinal)
-        return Memory(used, cached, peak, spilled, _native.pool_limit(self.ordinal, total), free, total)
+        free, total = _native.device_memory(usable(self)._ordinal)
+        used, cached, peak = _native.pool_memory(self._ordinal)
+        spilled = 0 if self._ordinal == CPU else _native.spilled_memory(self._ordinal)
+        return Memory(used, cached, peak, spilled, _native.pool_limit(self._ordinal, total), free, total)
 
     def empty_cache(self) -> int:
         """Gives unused memory back to the driver, from the pool and the frameworks, and returns the bytes.
 
         Live data stays. A device that has not been used gives 0, and gets no context.
         """
-        return caches.empty_cache(usable(self).ordinal)
+        return caches.empty_cache(usable(self)._ordinal)
 
     def reset(self, force: bool = False) -> None:
         """Drops ``per_device`` objects, handles and cache, and destroys the context, freeing all its memory.
@@ -108,21 +108,21 @@ class Device(str):
         the last, and whatever that library had on the GPU is then invalid. A context that has faulted
         cannot be replaced in its process, and raises ``ContextLost``.
         """
-        if usable(self).ordinal == CPU:
+        if usable(self)._ordinal == CPU:
             copies.drop_all(self)
             caches.empty_cache(CPU)
             return
         try:
             self._refuse_a_hopeless_reset()  # First, so that it costs nobody their models.
             copies.drop_all(self)
-            _native.reset(self.ordinal, bool(force))
+            _native.reset(self._ordinal, bool(force))
         except (InUse, ContextLost) as error:
             raise type(error)(f"{error} {_RESTART}", device=self) from None
 
     def _refuse_a_hopeless_reset(self) -> None:
-        if self.ordinal not in _native.active_gpus():
+        if self._ordinal not in _native.active_gpus():
             return
-        if fault := _native.context_fault(self.ordinal):
+        if fault := _native.context_fault(self._ordinal):
             raise ContextLost(f"Cannot reset {self}: its context has faulted ({fault}).")
         if names := " and ".join(framework.name for framework in frameworks.started()):
             raise InUse(f"Cannot reset {self}: {names} would crash without its context.")
@@ -141,7 +141,7 @@ def device_at(ordinal: int) -> Device:
         return known
     made = str.__new__(Device, "cpu" if ordinal == CPU else f"cuda:{ordinal}")
     kind, index = ("cpu", 0) if ordinal == CPU else ("cuda", ordinal)
-    for name, value in {"type": kind, "index": index, "ordinal": ordinal}.items():
+    for name, value in {"type": kind, "index": index, "_ordinal": ordinal}.items():
         object.__setattr__(made, name, value)
     return _devices.setdefault(ordinal, made)
 
@@ -214,7 +214,7 @@ def usable(spec: object) -> Device:
 
 
 def _check_present(found: Device) -> None:
-    if found.ordinal != CPU:
+    if found._ordinal != CPU:
         known = machine.describe()
         if found.index >= len(known.cards):
             source = ", named by OAKUM_DEVICE," if found is _default and not _default_was_set else ""
@@ -229,7 +229,7 @@ def _check_present(found: Device) -> None:
 
 def total_memory(device: Device) -> int:
     """The device's size in bytes. Makes no context."""
-    if usable(device).ordinal == CPU:
+    if usable(device)._ordinal == CPU:
         return _native.device_memory(CPU)[1]
     return machine.describe().cards[device.index].total
 
@@ -242,7 +242,7 @@ def set_default(device: object) -> None:
     """
     global _default, _default_was_set
     _default, _default_was_set = usable(device), True
-    _native.set_default_device(_default.ordinal)
+    _native.set_default_device(_default._ordinal)
 
 
 def use(device: object) -> None:
@@ -258,8 +258,8 @@ def empty_cache() -> int:
 def _resolve(spec: object) -> int:
     found = usable(spec)
     if spec is None and found is _default:
-        _native.set_default_device(found.ordinal)
-    return found.ordinal
+        _native.set_default_device(found._ordinal)
+    return found._ordinal
 
 
 def _forget_the_machine() -> None:

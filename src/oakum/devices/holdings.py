@@ -141,7 +141,7 @@ class Holdings:
 
 def survey(device: Device) -> Holdings:
     """Makes no context, and does not raise for one that has faulted."""
-    index, total = device.ordinal, total_memory(device)
+    index, total = device._ordinal, total_memory(device)
     name = "host memory" if index == CPU else machine.describe().cards[index].name
     used, cached, _ = _native.pool_memory(index)
     holders = [Holder(POOL, used, cached)]

@@ -21,7 +21,7 @@ def configure(device: object = None, **settings: object) -> None:
     Sizes are bytes, or text such as ``"4GiB"``, ``"1.5G"`` or ``"80%"`` of the device. Each setting also has
     an ``OAKUM_<NAME>`` variable. A bad setting raises ``ValueError``, which names it.
     """
-    configure_index(None if device is None else usable(device).ordinal, settings)
+    configure_index(None if device is None else usable(device)._ordinal, settings)
     if demands.spills(settings):
         notices.listen()
 
@@ -35,7 +35,7 @@ def handle(library: str, stream: object = None) -> AbstractContextManager[Any]:
     ``library`` is ``"cublas"``, ``"cublaslt"``, ``"cudnn"``, ``"cusolver"`` or ``"cusparse"``. Handles
     outlive threads and are reused, so there are only as many as were ever borrowed at once.
     """
-    return handles.handle(library, usable(None).ordinal, stream)
+    return handles.handle(library, usable(None)._ordinal, stream)
 
 
 class HandlePool(Generic[T]):
@@ -58,7 +58,7 @@ class HandlePool(Generic[T]):
 
     def borrow(self, device: object = None) -> AbstractContextManager[T]:
         """A block that holds one handle of the device, by default the current one."""
-        loan: AbstractContextManager[T] = self._pool.borrow(usable(device).ordinal)
+        loan: AbstractContextManager[T] = self._pool.borrow(usable(device)._ordinal)
         return loan
 
 

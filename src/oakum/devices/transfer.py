@@ -45,7 +45,7 @@ class _Move:
         return self._seen[key][1]
 
     def _array(self, array: Any, adapter: frameworks.Adapter) -> Any:
-        source, target = adapter.place_of(array), self._target.ordinal
+        source, target = adapter.place_of(array), self._target._ordinal
         if source == target:
             return array
         # A library that has to switch GPU switches back afterwards, which makes a context on GPU 0.

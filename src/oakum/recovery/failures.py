@@ -59,7 +59,7 @@ def diagnose(error: Exception, device: Device) -> Failure | None:
         return None
     if device.type == "cpu":
         return Failure(fault, error, device) if fault is Fault.out_of_memory else None
-    if verdict := _native.context_fault(device.ordinal):
+    if verdict := _native.context_fault(device._ordinal):
         failure = Failure(Fault.context_lost, error, device, verdict)
         lost.setdefault(device, failure)
         return failure
@@ -71,9 +71,9 @@ def diagnose(error: Exception, device: Device) -> Failure | None:
 
 
 def _is_nearly_full(device: Device) -> bool:
-    if device.ordinal not in _native.active_gpus():
+    if device._ordinal not in _native.active_gpus():
         return False
-    free, total = _native.device_memory(device.ordinal)
+    free, total = _native.device_memory(device._ordinal)
     return free < min(_NEARLY_FULL, total // 20)
 
 

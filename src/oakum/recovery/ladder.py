@@ -90,7 +90,7 @@ class Ladder:
         if not self._unjudged:
             exact = self._tidied or self._known
             self._since = copies.mark()
-            self._before = caches.held_bytes(device.ordinal) if exact else leftovers.baseline(device)
+            self._before = caches.held_bytes(device._ordinal) if exact else leftovers.baseline(device)
         if self._done == self._length and self._results:
             return call.attempt(device, join, (self._job.name, self._results, self._sizes), {})
         size = self._next_size()
@@ -115,7 +115,7 @@ class Ladder:
 
     def _recover(self, failure: Failure) -> Failure | None:
         """Takes the next step, or returns the failure that ends the climb."""
-        with caches.visiting(self._device.ordinal):  # Destructors free memory on the thread's device.
+        with caches.visiting(self._device._ordinal):  # Destructors free memory on the thread's device.
             failure.let_go()
         if failure.fault is Fault.context_lost:
             return failure

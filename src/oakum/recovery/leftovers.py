@@ -22,7 +22,7 @@ def baseline(device: Device) -> int | None:
     global _next_reading
     now = monotonic()
     if now >= _next_reading:
-        _readings[device] = caches.held_bytes(device.ordinal) if copies.any_copy(device) else None
+        _readings[device] = caches.held_bytes(device._ordinal) if copies.any_copy(device) else None
         _next_reading = (
             max(_next_reading, now - _AVERAGED_OVER_SECONDS) + (monotonic() - now) / _SHARE_OF_TIME
         )
@@ -32,16 +32,16 @@ def baseline(device: Device) -> int | None:
 def capacity(device: Device) -> int:
     """The most that any call could ever have."""
     total = total_memory(device)
-    limit = _native.pool_limit(device.ordinal, total)
+    limit = _native.pool_limit(device._ordinal, total)
     return total if limit is None else min(limit, total)
 
 
 def room(device: Device) -> int:
     """What a call could have now, if every cache were emptied."""
     total = total_memory(device)
-    limit = _native.pool_limit(device.ordinal, total)
-    free = total - caches.held_bytes(device.ordinal)
-    return free if limit is None else max(0, min(free, limit - caches.live_bytes(device.ordinal)))
+    limit = _native.pool_limit(device._ordinal, total)
+    free = total - caches.held_bytes(device._ordinal)
+    return free if limit is None else max(0, min(free, limit - caches.live_bytes(device._ordinal)))
 
 
 def tidy(device: Device, before: int | None) -> int:
@@ -50,11 +50,11 @@ def tidy(device: Device, before: int | None) -> int:
     Collecting garbage takes a tenth of a second in a large program, so it is skipped if the device holds no
     more than ``before``.
     """
-    with caches.visiting(device.ordinal):
+    with caches.visiting(device._ordinal):
         frameworks.clear_pending_error()
-        if before is None or device.type == "cpu" or caches.held_bytes(device.ordinal) > before:
+        if before is None or device.type == "cpu" or caches.held_bytes(device._ordinal) > before:
             gc.collect()
-    return caches.empty_cache(device.ordinal)
+    return caches.empty_cache(device._ordinal)
 
 
 def drop_keepers(device: Device, since: int, before: int | None) -> tuple[list[str], int]:
@@ -66,10 +66,10 @@ def drop_keepers(device: Device, since: int, before: int | None) -> tuple[list[s
         before = built
     if before is None or not copies.used_since(since, device):
         return [], 0
-    kept = caches.held_bytes(device.ordinal) - before
+    kept = caches.held_bytes(device._ordinal) - before
     # Libraries load kernels and make workspaces on first use, which no rebuilding would undo.
     if kept <= max(1 << 20, min(total_memory(device) // 256, (room(device) + kept) // 8)):
         return [], 0
     names = copies.drop_used_since(since, device)
-    caches.empty_cache(device.ordinal)
+    caches.empty_cache(device._ordinal)
     return names, kept

@@ -27,7 +27,7 @@ def sleep(device: object = None) -> Parked:
             calls = "a guarded call is" if count == 1 else f"{count} guarded calls are"
             raise InUse(f"{found} cannot sleep while {calls} running there. Try again later.", device=found)
 
-    return parking.sleep(found.ordinal, refuse_if_in_use)
+    return parking.sleep(found._ordinal, refuse_if_in_use)
 
 
 def wake(device: object = None) -> int:
@@ -36,4 +36,4 @@ def wake(device: object = None) -> int:
     If the GPU no longer has room it raises ``OutOfMemory`` and keeps the host copy, so it can be tried again.
     """
     found = usable(device)
-    return 0 if found.type == "cpu" else parking.wake(found.ordinal, "requested")
+    return 0 if found.type == "cpu" else parking.wake(found._ordinal, "requested")

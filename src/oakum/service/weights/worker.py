@@ -63,7 +63,7 @@ class _Session:
         # The supervisor imports this package too, and needs none of these.
         from oakum.service.weights import opening, packing
 
-        index, what = self.device.ordinal, _describe(key)
+        index, what = self.device._ordinal, _describe(key)
         share = None
         try:
             verb, _, share, _ = self.ask("claim", key)

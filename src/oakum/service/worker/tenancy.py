@@ -43,14 +43,14 @@ class Tenancy:
         if self.is_gpu:
             # Before anything asks what GPUs there are, which would otherwise take a process of its own.
             try:
-                _native.bind_thread(self.device.ordinal)
+                _native.bind_thread(self.device._ordinal)
             except OutOfMemory:
                 self.wait_for_room()
         self.wait_for_room()
         set_default(self.device)
         use(self.device)
         if "limit" in settings:
-            self.limit = _native.pool_limit(self.device.ordinal, total_memory(self.device))
+            self.limit = _native.pool_limit(self.device._ordinal, total_memory(self.device))
         self.apply_allowance()
         on_event(self._notice)
 
@@ -69,28 +69,28 @@ class Tenancy:
         allowance = max(min(self._board[ALLOWANCE] or self.limit, self.limit - self._shared), _SMALLEST_LIMIT)
         if allowance != self._allowance:
             self._allowance = allowance
-            configure(self.device.ordinal, {"limit": allowance})
+            configure(self.device._ordinal, {"limit": allowance})
             forking.leave_room_to_grow(self.limit / allowance)
             if self.footprint() > allowance:  # What a cache holds now is meant for another worker.
-                caches.empty_cache(self.device.ordinal)
+                caches.empty_cache(self.device._ordinal)
 
     def footprint(self) -> int:
         """Live and cached bytes. Caches do not shrink, so this is about the most that it has needed."""
-        return caches.footprint(self.device.ordinal)
+        return caches.footprint(self.device._ordinal)
 
     def fault(self) -> str | None:
         """Waits for the device, and says what killed the context, if anything has."""
         if self.is_gpu:
             try:
-                _native.synchronize(self.device.ordinal)
+                _native.synchronize(self.device._ordinal)
             except OakumError:
-                return _native.context_fault(self.device.ordinal)
+                return _native.context_fault(self.device._ordinal)
         return None
 
     def take_reading(self, now: int) -> None:
         # While contexts come and go the figure would be wrong, and the driver slow to give it.
         if now - self._read_at > _READING_LASTS_NS and not (self._board[UNSETTLED] and self._read_at):
-            self._held, self._read_at = caches.held_bytes(self.device.ordinal), now
+            self._held, self._read_at = caches.held_bytes(self.device._ordinal), now
 
     def kept_memory(self) -> int:
         """The bytes that running out of memory has left held, or 0 if they are too few to matter."""
@@ -98,7 +98,7 @@ class Tenancy:
         if not self.is_gpu:
             return 0
         leftovers.tidy(self.device, self._held)
-        held = caches.held_bytes(self.device.ordinal)
+        held = caches.held_bytes(self.device._ordinal)
         # Summed, so that a slow leak is caught too.
         self._kept, self._held = max(0, self._kept + held - self._held), held
         room = leftovers.room(self.device) + self._kept

@@ -1,10 +1,12 @@
 """Events: callbacks, counts and the log."""
 
 import dataclasses
+import itertools
 import json
 import logging
 import pickle
 import queue
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -12,6 +14,7 @@ import pytest
 import oakum
 from oakum.core import events
 from support import isolated, run_python
+from support.driver import wait_until
 
 
 def listen_to_the_log():
@@ -61,6 +64,23 @@ def test_a_flood_reaches_callbacks_whole_and_the_log_as_a_sum():
     for _ in range(8):
         events.emit("split", "cuda:0", "detect", "out_of_memory")
     assert "3 more of 'split' on cuda:0" in [lines.get(timeout=30) for _ in range(11)][-1][1]
+
+
+@isolated(on="none")
+def test_floods_on_many_gpus_share_one_thread_and_are_each_summed_up():
+    lines = listen_to_the_log()
+
+    def flood(gpus):
+        for index, _ in itertools.product(gpus, range(6)):
+            events.emit("fallback", f"cuda:{index}", "detect", "busy")
+
+    flood(range(8))
+    wait_until(lambda: threading.active_count() == 2)
+    for index, seconds in ((8, 1), (9, 1.5)):
+        events._WINDOW_SECONDS = seconds
+        flood([index])
+    sums = [text for _, text in (lines.get(timeout=30) for _ in range(52)) if "Left out" in text]
+    assert [text.split(" on ")[1][:6] for text in sums] == ["cuda:8", "cuda:9"]
 
 
 def test_what_was_left_out_of_the_log_is_summed_up_at_exit():

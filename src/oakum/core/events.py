@@ -55,6 +55,8 @@ _lock = threading.RLock()
 _callbacks: dict[object, Callable[[Event], object]] = {}
 _counts: Counter[str] = Counter()
 _windows: dict[_Topic, _Window] = {}
+_timer: threading.Timer | None = None
+"""For the next window that ends with lines held back. One serves all, however many GPUs are in trouble."""
 
 
 def on_event(callback: Callable[[Event], object]) -> Callable[[], None]:
@@ -126,20 +128,34 @@ def _may_log(topic: _Topic) -> bool:
         window.seen += 1
         seen = window.seen
     if seen == _LINES_PER_WINDOW + 1:
-        _sum_up_later(topic, window.end - now)
+        _sum_up_later()
     return seen <= _LINES_PER_WINDOW
 
 
-def _sum_up_later(topic: _Topic, delay: float) -> None:
+def _sum_up_later() -> None:
+    global _timer
     # Registered now, after logging's own hook, so that it runs while the handlers are still open.
     atexit.unregister(_sum_up_all)
     atexit.register(_sum_up_all)
-    timer = threading.Timer(delay, _sum_up, (topic,))
+    with _lock:
+        if _timer is not None:
+            _timer.cancel()
+        ends = [window.end for window in list(_windows.values()) if window.seen > _LINES_PER_WINDOW]
+        if not ends:
+            return
+        timer = _timer = threading.Timer(min(ends) - time.monotonic(), _sum_up_ended)
     timer.name, timer.daemon = "oakum-log-summary", True
     try:
         timer.start()
     except RuntimeError:  # The interpreter is exiting, or has no thread to spare.
-        _sum_up(topic)
+        _sum_up_all()
+
+
+def _sum_up_ended() -> None:
+    for topic, window in list(_windows.items()):
+        if time.monotonic() >= window.end:
+            _sum_up(topic)
+    _sum_up_later()
 
 
 def _sum_up(topic: _Topic) -> None:
@@ -162,8 +178,8 @@ def _sum_up_all() -> None:
 
 
 def _start_afresh() -> None:
-    global _lock
-    _lock = threading.RLock()
+    global _lock, _timer
+    _lock, _timer = threading.RLock(), None
     _windows.clear()
     _counts.clear()
 

@@ -1,0 +1,139 @@
+"""The three services: one made here, one under ``oakum serve``, and one whose worker is never replaced."""
+
+import os
+import random
+import signal
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import oakum
+from benchmarks.soak import engines, model
+from benchmarks.soak.assassin import Assassin
+from benchmarks.soak.lanes import Part, wait_until
+from benchmarks.soak.machine import MIB, is_simulated
+from benchmarks.soak.traffic import Traffic
+
+_ROOT = Path(__file__).parents[2]
+_WARM_UP = [model.WARM_UP, [0], None]
+
+
+def _settings(stage, engine):
+    return {
+        "workers": 2,
+        "standby": 1,
+        "idle": 0.25,
+        "timeout": stage.patience,
+        "limit": 32 * MIB if is_simulated() else 512 * MIB,
+        "preload": engines.ENGINES[engine].module,
+    }
+
+
+class _Embattled(Part):
+    """Meets every fault, and sleeps at each checkpoint."""
+
+    def __init__(self, stage, service, limit, restart):
+        self._stage, self._service, self._limit = stage, service, limit
+        self._assassin = Assassin(stage, self.name, service, restart)
+        self._traffic = Traffic(stage, self.name, service, self._assassin.excuse)
+
+    def lanes(self):
+        traffic = self._traffic
+        return {
+            "first": (traffic.honest(), 0.002),
+            "second": (traffic.honest() + traffic.harmless(), 0.002),
+            "large": ([traffic.frame] * 3 + traffic.exhausting(self._limit), 0.05),
+            "fatal": (traffic.fatal(), 0.15 if is_simulated() else 0.6),
+            "assassin": (self._assassin.scenes(), 0.3 if is_simulated() else 1.5),
+        }
+
+    def wait_ready(self):
+        self._service.wait_ready(self._stage.patience)
+
+    def come_to_rest(self):
+        def is_asleep():
+            health = self._service.health()
+            return (health.state, health.workers, health.queued, health.running) == ("asleep", (), 0, 0)
+
+        # Otherwise the supervisor would hold the CPU's weights at some checkpoints, and not at others.
+        self._traffic.fall_back(random.Random(0))
+        if wait_until(is_asleep, self._stage.patience):
+            self._stage.audit.fault(f"{self.name}.sleep")
+        else:
+            self._stage.audit.problem("broken", f"{self.name} stayed awake: {self._service.health()}")
+        self._assassin.forget()
+
+    def close(self):
+        self._service.close(self._stage.patience)
+
+
+class Local(_Embattled):
+    name = "service"
+
+    def __init__(self, stage):
+        engine = engines.choose("torch")
+        settings = _settings(stage, engine)
+        load = partial(model.Model, stage.log.path, engine)
+        service = oakum.Service(load, devices="all", warmup=(_WARM_UP,), **settings)
+        super().__init__(stage, service, settings["limit"], partial(service.restart, stage.patience))
+
+
+class Served(_Embattled):
+    name = "served"
+
+    def __init__(self, stage):
+        engine, path = engines.choose("cupy"), os.path.join(stage.folder, "socket")
+        settings = _settings(stage, engine)
+        flags = [f"--{name}={value}" for name, value in settings.items()]
+        flags += [f"--socket={path}", f"--warmup=[[{model.WARM_UP}, [0], null]]"]
+        self._output = Path(stage.folder, "served.txt")
+        with self._output.open("ab") as output:
+            self._server = subprocess.Popen(
+                [sys.executable, "-m", "oakum", "serve", "benchmarks.soak.model:load", *flags],
+                cwd=_ROOT,
+                env=os.environ | {model.LOG_VARIABLE: stage.log.path, model.ENGINE_VARIABLE: engine},
+                stdout=output,
+                stderr=output,
+            )
+        restart = partial(self._server.send_signal, signal.SIGHUP)
+        super().__init__(stage, oakum.connect(path), settings["limit"], restart)
+
+    def close(self):
+        super().close()
+        self._server.terminate()
+        try:
+            status = self._server.wait(self._stage.patience)
+        finally:
+            self._server.kill()
+        output = self._output.read_text(errors="replace")
+        self._stage.audit.require(status == 0, f"oakum serve ended with {status}:\n{output[-2000:]}")
+
+
+class Steady(Part):
+    """The others' workers die too young to show a leak."""
+
+    name = "steady"
+
+    def __init__(self, stage):
+        engine = engines.choose("cupy")
+        load = partial(model.Model, stage.log.path, engine)
+        self._stage = stage
+        self._service = oakum.Service(load, warmup=(_WARM_UP,), preload=engines.ENGINES[engine].module)
+        self._traffic = Traffic(stage, self.name, self._service, lambda: lambda error: None)
+
+    def lanes(self):
+        traffic = self._traffic
+        return {"first": (traffic.honest() + traffic.harmless(), 0.002), "large": ([traffic.frame], 0.05)}
+
+    def wait_ready(self):
+        self._service.wait_ready(self._stage.patience)
+
+    def come_to_rest(self):
+        self._traffic.call(random.Random(0))  # It queues behind any cancelled request that is still running.
+        health = self._service.health()
+        is_at_rest = (health.state, health.queued, health.running, health.restarts) == ("ready", 0, 0, 0)
+        self._stage.audit.require(is_at_rest, f"{self.name} is not at rest: {health}")
+
+    def close(self):
+        self._service.close(self._stage.patience)

@@ -26,7 +26,7 @@ def listen_to_the_log():
 
 
 @isolated(on="none")
-def test_an_event_is_logged_counted_and_passed_on_until_stopped():
+def test_an_event_is_logged_and_passed_on_until_stopped():
     lines, seen = listen_to_the_log(), []
     stop = oakum.on_event(seen.append)
     events.emit("fallback", oakum.gpu(1), "detect", "out_of_memory", needed=5)
@@ -37,7 +37,6 @@ def test_an_event_is_logged_counted_and_passed_on_until_stopped():
     [event] = seen
     assert pickle.loads(pickle.dumps(event)) == event
     assert json.loads(json.dumps(dataclasses.asdict(event)))["device"] == "cuda:1"
-    assert events.event_counts() == {"fallback": 1, "retry": 1}
     assert lines.get_nowait() == ("WARNING", "detect: fallback on cuda:1 (out_of_memory, needed=5)")
     assert lines.get_nowait() == ("INFO", "detect: retry (100%s)")
 
@@ -58,7 +57,7 @@ def test_a_flood_reaches_callbacks_whole_and_the_log_as_a_sum():
     oakum.on_event(seen.append)
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(lambda _: events.emit("fallback", "cuda:0", "detect", "busy"), range(1000)))
-    assert (len(seen), events.event_counts(), lines.qsize()) == (1000, {"fallback": 1000}, 5)
+    assert (len(seen), lines.qsize()) == (1000, 5)
 
     events._WINDOW_SECONDS = 0.5
     for _ in range(8):

@@ -124,8 +124,8 @@ def test_the_size_that_failed_is_read_from_the_message(message, size):
     assert needed_bytes(RuntimeError(message)) == size
 
 
-def test_a_summary_is_one_line_with_no_escapes():
-    assert summarize(ValueError("\x1b[2Jred\nmore")) == "ValueError: ?[2Jred"
+def test_a_summary_is_one_line_that_a_terminal_will_not_obey():
+    assert summarize(ValueError("\x1b[2Jred\nmore")) == r"ValueError: \x1b[2Jred"
 
 
 def test_classifying_imports_no_framework():

@@ -1,6 +1,7 @@
 """``oakum plot``."""
 
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 from oakum.cli.app import app
+from oakum.service.wire import close_all
 from oakum.timeline.parsing import COLUMNS, read_timeline
 from support import run_python
 from timeline.common import MIB, POOL
@@ -103,7 +105,9 @@ def test_wrong_input_is_refused_by_its_cause(recorded, tmp_path, monkeypatch):
     (tmp_path / "other.json").write_text('[\n{"ph": "X", "ts": 1}\n]')
     (tmp_path / "empty.json").touch()
     (tmp_path / "trace.png").write_bytes(recorded.read_bytes())
+    pipe, far = os.pipe()
     for arguments, message in [
+        ([f"/dev/fd/{pipe}"], "is a pipe"),
         ([tmp_path / "absent.json"], "No such file"),
         ([tmp_path / "other.json"], "is not a timeline"),
         ([tmp_path / "empty.json"], "is not a timeline"),
@@ -114,5 +118,6 @@ def test_wrong_input_is_refused_by_its_cause(recorded, tmp_path, monkeypatch):
     ]:
         done = plot(*arguments)
         assert (done.exit_code, message in done.output) == (2, True), done.output
+    close_all([pipe, far])
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install 'oakum[plot]'" in plot(recorded).output

@@ -1,16 +1,11 @@
 """Starts a command so that it, and whoever started it, can hardly tell that Oakum came between."""
 
-import contextlib
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable
 from typing import NoReturn
 
-_Process = tuple[bytes | None, str]
-
-_POLL_SECONDS = 0.2
 _SENT_BY_THE_KERNEL = 0x80
 _SET_PARENT_DEATH_SIGNAL = 1
 # The terminal stops and continues the whole process group, this process included.
@@ -86,59 +81,3 @@ def end_as(status: int) -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [-code])
         os.kill(os.getpid(), -code)
     os._exit(code if code >= 0 else 128 - code)  # A container's first process cannot signal itself.
-
-
-def remove_when_unused(folder: str, variable: str, value: str) -> None:
-    """Leaves behind a process that removes ``folder``, however this one ends.
-
-    It also waits for every process that was started with ``variable`` set to ``value``, since a daemon can
-    outlive the command and load the driver later.
-    """
-    first = _birth("self"), str(os.getpid())
-    if go_between := os.fork():
-        with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored.
-            os.waitpid(go_between, 0)
-        return
-    try:
-        os.setsid()
-        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
-        if os.fork() == 0:  # An orphan, so that the command finds no child that it did not start.
-            _clean_up(os.path.abspath(folder), first, variable, value)
-    finally:
-        os._exit(0)
-
-
-def _clean_up(folder: str, user: _Process | None, variable: str, value: str) -> None:
-    # A pipe's reader would otherwise wait for this process.
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            os.close(descriptor)
-    os.chdir("/")
-    while user is not None:
-        birth, process = user
-        while birth is not None and _birth(process) == birth:
-            time.sleep(_POLL_SECONDS)
-        # One look can miss a process that is forking into the background just then.
-        user = _find_user(variable, value) or _find_user(variable, value)
-    import shutil
-
-    shutil.rmtree(folder)
-
-
-def _birth(process: str) -> bytes | None:
-    """When the process began, which tells it from a later one with its number. None once it has ended."""
-    try:
-        with open(f"/proc/{process}/stat", "rb") as file:
-            fields = file.read().rpartition(b")")[2].split()
-    except OSError:
-        return None
-    return None if fields[0] == b"Z" else fields[19]
-
-
-def _find_user(variable: str, value: str) -> _Process | None:
-    for process in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError):  # It has gone, or is somebody else's.
-            if first_environment(process).get(variable) == value and (birth := _birth(process)):
-                return birth, process
-    return None

@@ -3,8 +3,7 @@
 from collections import Counter, defaultdict
 
 from oakum.core.sizes import format_size
-from oakum.frameworks.libraries import library_name
-from oakum.memory.counted import POOL, POOL_NAME, TOTAL
+from oakum.memory.counted import TOTAL, holder_name
 
 
 def describe_peaks(rows: list[tuple[str, str, bool, int, int]]) -> str:
@@ -15,7 +14,7 @@ def describe_peaks(rows: list[tuple[str, str, bool, int, int]]) -> str:
         if holder == TOTAL:
             totals[gpu] = peak
         elif peak:
-            name = POOL_NAME if holder == POOL else library_name(holder)
+            name = holder_name(holder)
             libraries[gpu][f"{name} (in the pool)" if pooled else name] += peak
     lines = []
     for gpu, peaks in libraries.items():

@@ -6,7 +6,7 @@ import os
 from typing import NoReturn
 
 from oakum import _native
-from oakum.cli import launching
+from oakum.cli import launching, sweeping
 from oakum.core.errors import OakumError
 from oakum.memory import demands
 
@@ -85,7 +85,7 @@ def _parser() -> argparse.ArgumentParser:
 def _put_in_front(folder: str, environment: dict[str, str], settings: dict[str, str], adopt: bool) -> str:
     """Adds to ``environment`` what makes a process load the driver through ``folder``. Returns the ledger."""
     ledger = os.path.join(folder, "ledger")
-    launching.remove_when_unused(folder, "OAKUM_LEDGER", ledger)
+    sweeping.remove_when_unused(folder, "OAKUM_LEDGER", ledger)
     os.close(os.open(ledger, os.O_CREAT | os.O_EXCL, 0o600))
     if any(mark in folder for mark in ":;$"):
         raise OSError(f"LD_LIBRARY_PATH cannot hold {folder!r}. Set TMPDIR to a folder with a plainer name.")

@@ -12,6 +12,7 @@ from rich.table import Table
 from oakum.cli.flags import Socket
 from oakum.core.errors import Unavailable
 from oakum.core.sizes import format_size
+from oakum.core.text import printable
 
 _WATCH_SECONDS = 1.0
 _UNREACHABLE = "unreachable"
@@ -67,7 +68,7 @@ def _ask(path: str) -> Status:
 
 def _describe(found: Status) -> RenderableType:
     if found["state"] == _UNREACHABLE:
-        return _printable(found["error"])
+        return printable(found["error"])
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
@@ -89,7 +90,7 @@ def _describe(found: Status) -> RenderableType:
         "Faults": [_fault(fault) for fault in reversed(found["recent_faults"])],
     }
     for title, lines in sections.items():
-        table.add_row(title, "\n".join(map(_printable, lines)) or "none")
+        table.add_row(title, "\n".join(map(printable, lines)) or "none")
     return table
 
 
@@ -114,8 +115,3 @@ def _duration(seconds: float) -> str:
         if seconds >= 2 * size:
             return f"{seconds // size:.0f} {unit}"
     return f"{max(0.0, seconds):.0f} s"
-
-
-def _printable(text: str) -> str:
-    """A fault quotes the model's own errors, which may hold what a terminal would obey."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from oakum.core import classification_signs as signs
 from oakum.core.errors import ContextLost, OakumError, OutOfMemory
+from oakum.core.text import printable
 
 # Compilers put whole programs in their messages. The verdict is at one end or the other.
 _READ_FROM_EACH_END = 8000
@@ -62,7 +63,7 @@ def needed_bytes(error: BaseException) -> int | None:
 def summarize(error: BaseException) -> str:
     """The error's type and the start of its message, as one printable line."""
     line = _text(error).strip().partition("\n")[0]
-    line = "".join(letter if letter.isprintable() else "?" for letter in line[:200])
+    line = printable(line[:200])
     return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 

@@ -1,10 +1,9 @@
-"""Events: everything that Oakum does to keep a program going is logged, counted and passed to callbacks."""
+"""Events: everything that Oakum does to keep a program going is logged and passed to callbacks."""
 
 import atexit
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -53,7 +52,6 @@ _Topic = tuple[str, str | None]
 # Reentrant, because a signal handler or a finalizer may emit while its thread is already in here.
 _lock = threading.RLock()
 _callbacks: dict[object, Callable[[Event], object]] = {}
-_counts: Counter[str] = Counter()
 _windows: dict[_Topic, _Window] = {}
 _timer: threading.Timer | None = None
 """For the next window that ends with lines held back. One serves all, however many GPUs are in trouble."""
@@ -86,9 +84,8 @@ def emit(kind: str, device: object, name: str, reason: str, **details: object) -
 
 
 def publish(event: Event) -> None:
-    """Logs and counts an event, which may come from another process, and passes it to the callbacks."""
+    """Logs an event, which may come from another process, and passes it to the callbacks."""
     with _lock:
-        _counts[event.kind] += 1
         callbacks = list(_callbacks.values())
     if _may_log((event.kind, event.device)):
         _logger().log(_level(event.kind), "%s", event)
@@ -98,12 +95,6 @@ def publish(event: Event) -> None:
         except Exception:
             if _may_log(("failed callback", None)):
                 _logger().exception("The event callback %r failed.", callback)
-
-
-def event_counts() -> dict[str, int]:
-    """How many events of each kind this process has published."""
-    with _lock:
-        return dict(_counts)
 
 
 def _logger() -> "logging.Logger":
@@ -181,7 +172,6 @@ def _start_afresh() -> None:
     global _lock, _timer
     _lock, _timer = threading.RLock(), None
     _windows.clear()
-    _counts.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh)

@@ -7,6 +7,7 @@ from typing import Any, Literal, NoReturn, SupportsIndex, final
 
 from oakum import _native, frameworks
 from oakum._native import CPU
+from oakum.core.counts import whole_number
 from oakum.core.errors import ContextLost, InUse, NoDevice
 from oakum.core.sizes import format_size
 from oakum.devices import choice, copies, machine
@@ -153,9 +154,7 @@ def cpu() -> Device:
 
 def gpu(index: int = 0) -> Device:
     """A GPU by its index in CUDA's order. Naming it is free; using an absent one raises ``NoDevice``."""
-    if isinstance(index, bool) or not isinstance(index, SupportsIndex) or operator.index(index) < 0:
-        raise ValueError(f"A GPU's index must be a whole number, 0 or more, not {index!r}.")
-    return device_at(operator.index(index))
+    return device_at(whole_number("A GPU's index", index, 0))
 
 
 def device(spec: object = None) -> Device:

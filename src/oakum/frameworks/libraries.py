@@ -2,6 +2,8 @@
 
 import sys
 
+from oakum.core.text import printable
+
 # The core names a library by its package's folder, or else by its file, up to the first dot.
 _CALLERS = {
     "PyTorch": "torch libc10_cuda libtorch_cuda",
@@ -47,7 +49,7 @@ _MODULES = {
 
 def library_name(caller: str) -> str:
     """An unknown one keeps its file's name, less anything that a terminal would act on."""
-    return _NAMES.get(caller) or "".join(letter if letter.isprintable() else "?" for letter in caller)
+    return _NAMES.get(caller) or printable(caller)
 
 
 def imported_libraries() -> list[str]:

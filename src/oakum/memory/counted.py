@@ -11,6 +11,10 @@ TOTAL, POOL = "", "oakum"
 POOL_NAME = "Oakum's pool"
 
 
+def holder_name(holder: str) -> str:
+    return POOL_NAME if holder == POOL else library_name(holder)
+
+
 def by_library(index: int, *, pooled: bool | None = None) -> Counter[str]:
     """Bytes that each has been given: in all, or only those that are, or are not, from the pool."""
     held = Counter[str]()

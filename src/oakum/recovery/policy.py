@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
+from oakum.core.counts import whole_number
 from oakum.devices.device import Device, device
-from oakum.recovery.slots import Slots, whole_count
+from oakum.recovery.slots import Slots
 
 FALLBACKS = ("out_of_memory", "busy", "context_lost")
 
@@ -64,7 +65,7 @@ def read_policy(
 
 
 def _slots(name: str, value: object) -> Slots | None:
-    return value if value is None or isinstance(value, Slots) else Slots(whole_count(name, value))
+    return value if value is None or isinstance(value, Slots) else Slots(whole_number(name, value))
 
 
 def _words(name: str, value: object) -> list[str]:

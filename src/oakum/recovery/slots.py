@@ -1,12 +1,12 @@
 """A cap on how many callers use each device at once."""
 
-import operator
 import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any, SupportsIndex
+from typing import Any
 
+from oakum.core.counts import whole_number
 from oakum.devices.device import usable
 from oakum.recovery import scheduler
 from oakum.recovery.ticket import Ticket, current_task, task_blocks
@@ -60,7 +60,7 @@ class Slots:
     """
 
     def __init__(self, count: int) -> None:
-        self._count = whole_count("slots", count)
+        self._count = whole_number("slots", count)
         self._holds: dict[_Hold, None] = {}
 
     @property
@@ -104,9 +104,3 @@ class Slots:
         if not holds:
             raise RuntimeError(f"{self!r} was released more often than it was taken.")
         ([hold for hold in holds if (hold.thread, hold.task) == owner] or holds)[-1].end(self)
-
-
-def whole_count(name: str, value: object) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < 1:
-        raise ValueError(f"{name} must be a whole number, 1 or more, not {value!r}.")
-    return operator.index(value)

@@ -11,7 +11,7 @@ from oakum.service.caller.dormant import DormantSession, is_imported_by_a_servic
 from oakum.service.caller.origin import Origin
 from oakum.service.caller.session import Session
 from oakum.service.calling import View
-from oakum.service.health import Health, WorkerHealth
+from oakum.service.health import Health, WorkerHealth, without_workers
 from oakum.service.settings import Settings, name_of, read_settings, seconds
 
 Loader = Callable[[Device], Any] | str
@@ -112,11 +112,11 @@ class Service(View):
         """The state and the counts. It never waits, and never wakes the service."""
         session = self._session
         if session.is_dormant and not session.is_closed:
-            return Health("asleep", True, (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, None)
+            return without_workers("asleep")
         try:
             connection = session.connection or session.connect()
         except Unavailable:  # This is a forked child, and it is too late to connect.
-            return Health("closed", False, (), 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, None)
+            return without_workers("closed")
         exchange, status = connection.exchange, connection.status
         state = "closed" if session.is_closed else connection.state
         counts, running = exchange.notes.counts, len(exchange.dispatcher.running())

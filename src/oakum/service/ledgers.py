@@ -42,12 +42,8 @@ def find(pid: int) -> str | None:
     return None
 
 
-def read(pid: int) -> list[Row]:
-    """A worker's rows, as ``_native.read_ledger`` gives them. Shared weights are not among them."""
-    return read_at(find(pid))
-
-
-def read_at(path: str | None) -> list[Row]:
+def read(path: str | None) -> list[Row]:
+    """The rows, as ``_native.read_ledger`` gives them. Shared weights are not among them."""
     try:
         return [] if path is None else _native.read_ledger(path)
     except Unavailable:  # The worker has just gone.

@@ -11,9 +11,10 @@ import os
 import re
 import sys
 from collections.abc import Iterable
-from typing import Any, NamedTuple, SupportsIndex
+from typing import Any, NamedTuple
 
 from oakum.core.classification import summarize
+from oakum.core.counts import whole_number
 from oakum.core.sizes import parse_size
 from oakum.devices.device import cpu, current, preferred, usable
 from oakum.frameworks import forking
@@ -88,13 +89,13 @@ def read_settings(
         log_levels=_log_levels(),
         argv=list(sys.argv),
     )
-    worker_count = _count("workers", workers, 1, _MOST_PROCESSES)
-    cpu_slots = policy.cpu_slots and _count("cpu_slots", policy.cpu_slots.count, 1, _MOST_PROCESSES)
+    worker_count = whole_number("workers", workers, 1, _MOST_PROCESSES)
+    cpu_slots = policy.cpu_slots and whole_number("cpu_slots", policy.cpu_slots.count, 1, _MOST_PROCESSES)
     plan = Plan(
         name=recipe.name,
         devices=_devices(policy),
         workers=worker_count,
-        standby=_count("standby", standby, 0, _MOST_PROCESSES),
+        standby=whole_number("standby", standby, 0, _MOST_PROCESSES),
         cpu_workers=cpu_slots or worker_count,
         timeout=seconds("timeout", timeout),
         load_timeout=seconds("load_timeout", load_timeout),
@@ -104,9 +105,7 @@ def read_settings(
         preload=_named_frameworks(recipe) if preload is None else modules,
         learns_preload=preload is None,
     )
-    return Settings(
-        plan, recipe, rules_of(policy)._replace(devices=None), _count("queue", queue, 1, sys.maxsize)
-    )
+    return Settings(plan, recipe, rules_of(policy)._replace(devices=None), whole_number("queue", queue))
 
 
 def rules_of(policy: Policy) -> Rules:
@@ -128,14 +127,6 @@ def seconds(name: str, value: object, *, may_be_zero: bool = False) -> float | N
         least = "0 or more" if may_be_zero else "above 0"
         raise ValueError(f"{name} must be a number of seconds, {least}, or None for no limit, not {value!r}.")
     return number if number < _FOREVER else None
-
-
-def _count(name: str, value: object, least: int, most: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, SupportsIndex) or operator.index(value) < least:
-        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}.")
-    if operator.index(value) > most:
-        raise ValueError(f"{name} must be at most {most}, not {value!r}.")
-    return operator.index(value)
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:

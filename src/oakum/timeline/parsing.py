@@ -67,6 +67,8 @@ def read_timeline(path: str | os.PathLike[str]) -> Timeline:
 def _records(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
     """Those that have a time. A line that a crash or a full disk has torn is passed over."""
     with open(path, "rb") as file:
+        if not file.seekable():
+            raise ValueError(f"{os.fspath(path)!r} is a pipe, and is read twice. Save it to a file first.")
         if file.readline(8).strip() != b"[":
             raise ValueError(_not_a_timeline(path))
         is_first = True
@@ -83,7 +85,10 @@ def _records(path: str | os.PathLike[str]) -> Iterator[dict[str, Any]]:
 
 
 def _not_a_timeline(path: str | os.PathLike[str]) -> str:
-    return f"{os.fspath(path)!r} is not a timeline. Make one with oakum.record(path), or with --record."
+    return (
+        f"{os.fspath(path)!r} is not a timeline as oakum.record(path) or --record writes it, with one record "
+        "on each line. If it has been compressed or reformatted, use the original."
+    )
 
 
 class _Builder:

@@ -10,6 +10,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from oakum.core.sizes import format_size
+from oakum.core.text import printable
 from oakum.timeline.parsing import Sample, Timeline
 from oakum.timeline.readings import CARD_TOTAL, CARD_USED, LIMIT
 
@@ -158,5 +159,5 @@ def _to_the_end(samples: list[Sample], seconds: float) -> list[Sample]:
 
 def _text(text: str, longest: int = 80) -> str:
     """Matplotlib would read dollar signs as mathematics."""
-    text = "".join(letter if letter.isprintable() else "?" for letter in text)
+    text = printable(text)
     return (text if len(text) <= longest else f"{text[: longest - 1]}…").replace("$", r"\$")

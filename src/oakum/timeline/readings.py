@@ -10,8 +10,7 @@ from typing import Any
 from oakum import _native, frameworks
 from oakum.core.errors import OakumError
 from oakum.devices import machine, nvml
-from oakum.frameworks.libraries import library_name
-from oakum.memory.counted import POOL, POOL_NAME, TOTAL
+from oakum.memory.counted import POOL_NAME, TOTAL, binds_libraries, holder_name
 from oakum.service import ledgers
 from oakum.service.caller import session
 from oakum.service.ledgers import Row
@@ -54,7 +53,7 @@ class Reader:
                 peaks[key := (source, gpu, holder, pooled)] = peak
                 is_new = self._peaks is not None and peak > self._peaks.get(key, 0)
                 if is_new and holder != TOTAL and not pooled and (rise := min(peak - size, room[gpu])) > 0:
-                    rises.append((readings[gpu], _name(holder), rise))
+                    rises.append((readings[gpu], holder_name(holder), rise))
         self._peaks = peaks
         if self._ledger is None:
             _add_uncounted_frameworks(readings)
@@ -67,13 +66,13 @@ class Reader:
     def _sources(self, services: list[Status]) -> Iterator[tuple[object, list[Row]]]:
         # Under `oakum run` this process and its workers are counted together.
         if ledger := self._ledger or os.environ.get("OAKUM_LEDGER"):
-            yield ledger, ledgers.read_at(ledger)
+            yield ledger, ledgers.read(ledger)
             return
         yield None, [row for index in _native.active_gpus() for row in _native.holders(index)]
         pids = [pid for status in services for _, pid, device, _ in status.workers if device != "cpu"]
         self._workers = {pid: self._workers.get(pid) or ledgers.find(pid) for pid in pids}
         for pid, path in self._workers.items():
-            yield pid, ledgers.read_at(path)
+            yield pid, ledgers.read(path)
 
     def _bound(self, uuid: str, reading: Reading) -> str:
         """Adds what the GPU's holders come up against, and returns its name."""
@@ -88,24 +87,20 @@ class Reader:
         return uuid  # A child sees it, and this process does not.
 
 
-def _name(holder: str) -> str:
-    return POOL_NAME if holder == POOL else library_name(holder)
-
-
 def _by_library(rows: list[Row]) -> dict[str, Counter[str]]:
     """What a library has from the pool counts under that library, and not under the pool as well."""
     gpus: dict[str, Counter[str]] = {}
     for gpu, holder, pooled, size, _ in rows:
         held = gpus.setdefault(gpu, Counter())
         if holder != TOTAL:
-            held[_name(holder)] += size
+            held[holder_name(holder)] += size
             held[POOL_NAME] -= size if pooled else 0
     return {gpu: +held for gpu, held in gpus.items()}
 
 
 def _add_uncounted_frameworks(readings: dict[str, Reading]) -> None:
     """Where the core does not stand before the driver, the frameworks still tell their own figures."""
-    started = [] if _native.front_mode() in ("count", "adopt") else frameworks.started()
+    started = [] if binds_libraries() else frameworks.started()
     for index in _native.active_gpus():
         reading = _reading_of(readings, index)
         # A dead context has nothing to tell.

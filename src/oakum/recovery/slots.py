@@ -65,6 +65,7 @@ class Slots:
 
     @property
     def count(self) -> int:
+        """How many callers may use each GPU at once."""
         return self._count
 
     def __repr__(self) -> str:

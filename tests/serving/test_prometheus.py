@@ -78,7 +78,7 @@ def test_guards_services_events_and_memory_are_reported_in_base_units():
         ("service_faults_total", "absent"): None,
         ("events_total", "cuda:0", "restart", "context_lost"): 1,
         ("events_total", "cuda:0", "fallback", "out_of_memory"): 1,
-        ("memory_live_bytes", "cuda:0", oakum.report().devices[0].holders[0].name): 4 << 20,
+        ("memory_live_bytes", "cuda:0", "Oakum's pool"): 4 << 20,
         ("memory_limit_bytes", "cuda:0"): 64 << 20,
     }
     assert {key: found.get(key) for key in expected} == expected

@@ -20,7 +20,7 @@ Row = tuple[str, str, str, str]
 class Report:
     """Who held the memory when ``report()`` was called. It prints as a table, also in a notebook."""
 
-    devices: tuple[Holdings, ...]
+    _devices: tuple[Holdings, ...]
 
     def as_dict(self) -> dict[str, dict[str, Any]]:
         """The same by device name, in bytes, fit for JSON."""
@@ -38,14 +38,14 @@ class Report:
                 "processes": [process._asdict() for process in holdings.processes],
                 "note": _note(holdings),
             }
-            for holdings in self.devices
+            for holdings in self._devices
         }
 
     def __repr__(self) -> str:
-        return "\n\n".join("\n".join(filter(None, [_text(part), _note(part)])) for part in self.devices)
+        return "\n\n".join("\n".join(filter(None, [_text(part), _note(part)])) for part in self._devices)
 
     def _repr_html_(self) -> str:
-        return "".join(map(_html, self.devices))
+        return "".join(map(_html, self._devices))
 
 
 def report(*devices: object) -> Report:

@@ -172,12 +172,11 @@ def _of_service(label: str, health: Health, meter: usage.Meter) -> Iterator[Samp
 
 
 def _of_memory() -> Iterator[Sample]:
-    for holdings in report().devices:
-        device = (holdings.device,)
-        for holder in holdings.holders:
-            yield "memory_live_bytes", (*device, holder.name), holder.live
-            yield "memory_cached_bytes", (*device, holder.name), holder.cached
-        yield "memory_spilled_bytes", device, holdings.spilled
-        yield "memory_limit_bytes", device, holdings.limit
-        yield "device_capacity_bytes", device, holdings.total
-        yield "device_free_bytes", device, holdings.free
+    for device, figures in report().as_dict().items():
+        for holder, sizes in figures["holders"].items():
+            yield "memory_live_bytes", (device, holder), sizes["live"]
+            yield "memory_cached_bytes", (device, holder), sizes["cached"]
+        yield "memory_spilled_bytes", (device,), figures["spilled"]
+        yield "memory_limit_bytes", (device,), figures["limit"]
+        yield "device_capacity_bytes", (device,), figures["total"]
+        yield "device_free_bytes", (device,), figures["free"]

@@ -5,8 +5,9 @@ import inspect
 import operator
 import sys
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import TYPE_CHECKING, Generic, TypeVar
 
+from oakum.devices.builders import why_unfit
 from oakum.devices.copies import Copies
 from oakum.devices.device import Device, usable
 
@@ -24,8 +25,23 @@ class PerDevice(Generic[T]):
         self._copies = Copies(build, self._name)
         self.__signature__ = inspect.Signature()
 
-    def __call__(self) -> T:
-        return self._copies.on(usable(None))
+    if TYPE_CHECKING:
+
+        def __call__(self) -> T: ...
+    else:
+
+        def __call__(self, *args, **kwargs):
+            if args or kwargs:
+                raise TypeError(
+                    f"{self._name}() takes no arguments, and gives the current device's object. "
+                    f"To call that object, write {self._name}()(...)."
+                )
+            return self._copies.on(usable(None))
+
+        def __getattr__(self, name):
+            raise AttributeError(
+                f"A per_device function has no attribute {name!r}. Call it to get the object: f().{name}."
+            )
 
     def clear(self) -> None:
         """Drops every device's object. The next call builds a new one."""
@@ -57,12 +73,6 @@ def per_device(build: Callable[[Device], T]) -> PerDevice[T]:
     If it raises, nothing is kept and the next call tries again. Ask for the object each time you need it:
     one that you keep cannot be freed by ``clear``, by ``Device.reset`` or after out-of-memory.
     """
-    try:
-        inspect.signature(build).bind(None)
-    except TypeError as error:
-        raise TypeError(
-            f"per_device needs a function of one argument, the device, and {build!r} is not one ({error})."
-        ) from None
-    except ValueError:  # A native function may have no signature to check.
-        pass
+    if problem := why_unfit(build):
+        raise TypeError(f"per_device needs a function of one argument, the device, {problem}")
     return PerDevice(build)

@@ -21,6 +21,9 @@ PRELOADABLE = (
     "dlib",
 )
 
+#: Importing the package alone would leave seconds of importing to each of the first workers.
+BULK = {"transformers": "transformers.modeling_utils"}
+
 #: Without this, a module that calls ``torch.cuda.is_available()`` as it is imported starts the driver.
 WHILE_PRELOADING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 from oakum.recovery.call import Call, Job
-from oakum.recovery.policy import Policy, read_policy
+from oakum.recovery.policy import Policy, read_policy, refuse_unknown
 from oakum.recovery.shortcut import call_guarded
 from oakum.recovery.slots import Slots
 from oakum.recovery.stats import GuardStats
@@ -135,7 +135,7 @@ def guard(
     result_device: object = None,
     retry: bool = True,
 ) -> Callable[[Callable[P, R]], Guarded[P, R]]: ...
-def guard(  # type: ignore[misc]
+def guard(
     function: Any = None,
     /,
     *,
@@ -148,6 +148,7 @@ def guard(  # type: ignore[misc]
     split: str | Iterable[str] | None = None,
     result_device: object = None,
     retry: bool = True,
+    **unknown: object,
 ) -> Any:
     """Keeps a function or a method answering when its GPU is full, busy or dead::
 
@@ -170,6 +171,7 @@ def guard(  # type: ignore[misc]
     ``result_device``: where to move the result.
     ``retry``: False never runs a call twice.
     """
+    refuse_unknown(unknown)
     policy = read_policy(
         slots=slots,
         devices=devices,

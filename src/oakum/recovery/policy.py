@@ -13,6 +13,11 @@ from oakum.recovery.slots import Slots
 
 FALLBACKS = ("out_of_memory", "busy", "context_lost")
 
+_ELSEWHERE = {
+    "timeout": "Only a Service can stop a call that is running. wait= bounds the time in the queue.",
+    "limit": "A limit is for the whole process: use oakum.install(limit=...), or `oakum run --limit`.",
+}
+
 
 @dataclass(frozen=True, slots=True)
 class Policy:
@@ -62,6 +67,16 @@ def read_policy(
         result_device=None if result_device is None else _device("result_device", result_device),
         retry=retry,
     )
+
+
+def refuse_unknown(options: Iterable[str]) -> None:
+    for name in options:
+        import difflib
+
+        known = [field.name for field in fields(Policy)]
+        close = difflib.get_close_matches(name.lower(), known, 1)
+        way_out = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(known)}."
+        raise ValueError(f"guard has no option {name!r}. {_ELSEWHERE.get(name, way_out)}")
 
 
 def _slots(name: str, value: object) -> Slots | None:

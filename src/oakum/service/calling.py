@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from oakum.core.errors import Unavailable
 from oakum.devices.choice import chosen
@@ -107,6 +107,12 @@ class View:
             limit = seconds("wait", wait, may_be_zero=True)
             view._wait = math.inf if limit is None else limit
         return view
+
+    if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
+
+        def __getattr__(self, name):
+            way_out = "" if name.startswith("_") else f" For a method of the model, use .method({name!r})."
+            raise AttributeError(f"A service has no attribute {name!r}.{way_out}", name=name, obj=self)
 
     def __repr__(self) -> str:
         return f"<view of {'.'.join(filter(None, [self._session.name, self._method]))}>"

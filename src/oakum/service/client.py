@@ -144,7 +144,8 @@ class Service(View):
         self.close(0 if kind is not None and issubclass(kind, KeyboardInterrupt) else None)
 
     def __repr__(self) -> str:
-        return f"<Service {self._session.name}, {self.health().state}>"
+        name = "" if self._session.name == "Service" else f" {self._session.name}"
+        return f"<Service{name}, {self.health().state}>"
 
     def _refresh(self, *, restart: bool, timeout: float | None) -> Self:
         limit = seconds("timeout", timeout, may_be_zero=True)

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 from oakum.core.classification import summarize
 from oakum.core.counts import whole_number
-from oakum.core.sizes import parse_size
+from oakum.core.sizes import format_size, parse_size
+from oakum.devices.builders import why_unfit
 from oakum.devices.device import cpu, current, preferred, usable
 from oakum.frameworks import forking
 from oakum.memory.settings import configure
@@ -32,6 +33,7 @@ _NO_SUCH_DEVICE = 1 << 20
 _MOST_PROCESSES = 128
 _SMALLEST_QUEUE_BYTES = 1024
 _FOREVER = 1e9
+_HEAVY_LOADER = 64 << 20
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 
@@ -89,6 +91,12 @@ def read_settings(
         log_levels=_log_levels(),
         argv=list(sys.argv),
     )
+    if len(recipe.load) > _HEAVY_LOADER:
+        logging.getLogger("oakum").warning(
+            "load refers to %s that was made outside it, such as a model. Every worker is sent a copy, which "
+            "stays on the device where it was. Make it inside load, with shared_weights.",
+            format_size(len(recipe.load)),
+        )
     worker_count = whole_number("workers", workers, 1, _MOST_PROCESSES)
     cpu_slots = policy.cpu_slots and whole_number("cpu_slots", policy.cpu_slots.count, 1, _MOST_PROCESSES)
     plan = Plan(
@@ -160,6 +168,8 @@ def _devices(policy: Policy) -> tuple[str, ...] | str | None:
 
 def _loader(name: str, value: object) -> object:
     if callable(value):
+        if problem := why_unfit(value):
+            raise ValueError(f"{name} must be a function of one argument, the device, {problem}")
         return value
     if isinstance(value, str) and (found := re.fullmatch(rf"\s*({_DOTTED})\s*:\s*({_DOTTED})\s*", value)):
         module = found[1].removesuffix(".py")
@@ -211,9 +221,15 @@ def _modules(preload: object) -> tuple[str, ...]:
 
 def _named_frameworks(recipe: Recipe) -> tuple[str, ...]:
     """Those whose name is a string in the pickles, so that even the first worker finds them imported."""
-    pickles = recipe.load, recipe.warmup or b""
-    marks = {name: b"\x8c%c%b" % (len(name), name.encode()) for name in forking.PRELOADABLE}
-    return tuple(name for name, mark in marks.items() if any(mark in pickled for pickled in pickles))
+    longest_first = "|".join(sorted(forking.PRELOADABLE, key=len, reverse=True)).encode()
+    mark = re.compile(rb"\x8c(.)(%b)(\.?)" % longest_first, re.DOTALL)  # A length, then a module's name.
+    named = {
+        found[2].decode()
+        for pickled in (recipe.load, recipe.warmup or b"")
+        for found in mark.finditer(pickled)
+        if found[3] or ord(found[1]) == len(found[2])
+    }
+    return tuple(forking.BULK.get(name, name) for name in forking.PRELOADABLE if name in named)
 
 
 def _log_levels() -> dict[str, int]:

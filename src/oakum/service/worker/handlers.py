@@ -1,17 +1,20 @@
 """Puts what ``load`` returned, and its methods, under the guard."""
 
 import dataclasses
+import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from oakum import frameworks
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.recovery.policy import Policy
 from oakum.service.messages import Rules
 from oakum.service.settings import rules_of
 
 FINISHED = object()
+_MOST_LISTED = 20
 
 
 class Handler(NamedTuple):
@@ -36,8 +39,11 @@ class Handlers:
             for each, value in found
             if not each.startswith("_") and (callable(value) or isinstance(value, classmethod))
         }
-        if not callable(target) and (not self._methods or type(target).__module__ == "builtins"):
-            raise TypeError(f"load must return a callable, or an object with methods, not {target!r:.80}.")
+        if not callable(target) and (not self._methods or _is_data(target)):
+            raise TypeError(
+                f"load must return a callable, or an object with methods, not {type(target).__name__}. "
+                "It is given the device, and what it returns is given the requests."
+            )
         if policy.split:
             self._check_split()
 
@@ -66,10 +72,15 @@ class Handlers:
         found = getattr(target, method, None) if method else None
         if callable(found):
             return found
-        choices = ", ".join(list(self._methods)[:20]) or "none"
+        names = list(self._methods)
+        choices = ", ".join(names[:_MOST_LISTED]) or "none"
+        if len(names) > _MOST_LISTED:
+            choices += f" and {len(names) - _MOST_LISTED} more"
         what = f"The {type(target).__name__} that {self._name} returned"
         if method:
-            raise AttributeError(f"{what} has no method {method!r}. Its methods are: {choices}.")
+            close = difflib.get_close_matches(method, names, 1)
+            way_out = f"Did you mean {close[0]}?" if close else f"Its methods are: {choices}."
+            raise AttributeError(f"{what} has no method {method!r}. {way_out}")
         raise TypeError(f"{what} cannot be called. Choose a method with .method(name): {choices}.")
 
     def _make(self, method: str, is_stream: bool) -> Handler:
@@ -110,6 +121,12 @@ class Handlers:
         for name in self._policy.split:
             if name not in known:
                 raise ValueError(f"split names {name!r}, which is not a parameter of what load returned.")
+
+
+def _is_data(value: object) -> bool:
+    """It has methods, but it is an answer: the function that gives answers was passed as ``load``."""
+    is_plain = type(value).__module__ == "builtins" or isinstance(value, str)
+    return is_plain or frameworks.adapter_for(value) is not None
 
 
 def _is(kind: Callable[[object], bool], function: object) -> bool:

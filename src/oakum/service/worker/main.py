@@ -14,6 +14,7 @@ from oakum.frameworks import forking
 from oakum.service import board, errors, processes, transport, weights
 from oakum.service.messages import Fork, LoadFailed, Ready, Recipe
 from oakum.service.wire import Wire, adopt, close_all
+from oakum.service.worker import advice
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import FINISHED, Handlers
 from oakum.service.worker.serving import Server
@@ -42,6 +43,8 @@ def run_worker(order: Fork, descriptors: list[int], recipe_descriptor: int) -> N
             ready = Ready(tenancy.footprint(), tenancy.limit, forking.imported_modules(), handlers.rules())
         except BaseException as error:
             weights.explain(error)
+            if tenancy.is_gpu:
+                advice.explain_request(error)  # warmup is one.
             forwarder.flush()
             forwarder.tell(LoadFailed(errors.pack(error)))
             os._exit(1)
@@ -68,7 +71,12 @@ def _load(recipe: Recipe, tenancy: Tenancy) -> Handlers:
     load = pickle.loads(recipe.load if tenancy.is_gpu or recipe.cpu_load is None else recipe.cpu_load)
     if isinstance(load, str):
         load = pkgutil.resolve_name(load)
-    handlers = Handlers(recipe.name, load(tenancy.device), pickle.loads(recipe.policy))
+    try:
+        target = load(tenancy.device)
+    except Exception as error:
+        advice.explain_load(error, load)
+        raise
+    handlers = Handlers(recipe.name, target, pickle.loads(recipe.policy))
     if recipe.warmup is not None:
         _warm_up(handlers, pickle.loads(recipe.warmup))
     if verdict := tenancy.fault():

@@ -24,7 +24,7 @@ from oakum.service.board import (
 )
 from oakum.service.messages import Attach, Faulted, Leaking, Leave, Ping
 from oakum.service.wire import NO_WAIT, Wire
-from oakum.service.worker import handlers
+from oakum.service.worker import advice, handlers
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.link import Link
@@ -138,6 +138,8 @@ class Server:
         except BaseException as error:
             self._check_device(error)
             weights.explain(error)
+            if self._tenancy.is_gpu:
+                advice.explain_request(error)
             kind = frames.ERROR
             if isinstance(error, OutOfMemory) and error.device != "cpu":
                 self._tenancy.ran_out = True

@@ -8,8 +8,6 @@
 namespace oakum {
 namespace {
 
-constexpr cu::Result kImplicitCapture = 906;
-
 using GoneFlag = std::shared_ptr<std::atomic<bool>>;
 
 // Runs on a thread of the driver, and may not call it.
@@ -113,7 +111,7 @@ Captures::Whose Captures::in_progress(std::unique_lock<std::mutex>& lock) {
   // The legacy stream gives away captures that we never met, if they are of blocking streams.
   int status = cu::kCaptureStatusNone;
   const bool any = !captures_.empty() || !expected_.empty() ||
-                   context_.api.StreamIsCapturing(nullptr, &status) == kImplicitCapture;
+                   context_.api.StreamIsCapturing(nullptr, &status) == cu::kStreamCaptureImplicit;
   return any ? Whose::kAnotherThreads : Whose::kNobodys;
 }
 

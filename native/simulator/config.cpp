@@ -42,12 +42,23 @@ void parse_driver(const char* value, Config& into) {
     rest.remove_prefix(flag.size() + (flag.size() < rest.size()));
     if (flag == "old") {
       into.driver_version = 12020;
+    } else if (flag == "oldest") {
+      into.driver_version = 12000;
     } else if (flag == "no-vmm") {
       into.virtual_memory = false;
+    } else if (flag == "no-pools") {
+      into.memory_pools = false;
+    } else if (flag == "wsl") {
+      into.wsl = true;
+    } else if (flag == "mig") {
+      into.mig = true;
+    } else if (flag == "integrated") {
+      into.integrated = true;
     } else if (flag == "broken") {
       into.broken = true;
     } else {
-      die("OAKUM_SIMULATOR_DRIVER must hold any of \"old,no-vmm,broken\", not \"%s\".", value);
+      die("OAKUM_SIMULATOR_DRIVER must hold any of \"%s\", not \"%s\".",
+          "old,oldest,no-vmm,no-pools,wsl,mig,integrated,broken", value);
     }
   }
 }
@@ -77,7 +88,7 @@ std::array<unsigned char, 16> uuid_bytes(int slot) {
 }
 
 std::string uuid_text(int slot) {
-  std::string text = "GPU";
+  std::string text = config().mig ? "MIG" : "GPU";
   int position = 0;
   for (unsigned char byte : uuid_bytes(slot)) {
     if (position == 0 || position == 4 || position == 6 || position == 8 || position == 10) text += '-';

@@ -18,7 +18,14 @@ struct Config {
   std::uint64_t memory = 256 << 20;
   int driver_version = 13000;
   bool virtual_memory = true;
+  bool memory_pools = true;
+  bool wsl = false;
+  bool mig = false;
+  bool integrated = false;
   bool broken = false;
+
+  bool has_host_pages() const { return virtual_memory && driver_version >= 12020 && !wsl; }
+
   std::string ledger;
 };
 

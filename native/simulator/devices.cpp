@@ -12,7 +12,7 @@ namespace {
 
 // The slot that one item of CUDA_VISIBLE_DEVICES names: an index, or a prefix of one UUID. Else -1.
 int named_slot(const std::string& item) {
-  if (item.starts_with("GPU-")) {
+  if (item.starts_with("GPU-") || item.starts_with("MIG-")) {
     int found = -1;
     for (int slot = 0; slot < config().gpus; ++slot) {
       if (!uuid_text(slot).starts_with(item)) continue;
@@ -67,8 +67,14 @@ int attribute_of(const Card& card, int attribute) {
     case kAttributeMultiprocessorCount:
     case kAttributeUnifiedAddressing:
     case kAttributeManagedMemory:
-    case kAttributeMemoryPoolsSupported:
       return 1;
+    case kAttributeMemoryPoolsSupported:
+      return config().memory_pools;
+    case kAttributeIntegrated:
+      return config().integrated;
+    case kAttributeHostNumaId:
+      require(config().driver_version >= 12020);
+      return 0;
     case kAttributePciBusId:
       return card.slot + 1;
     case kAttributeComputeCapabilityMajor:
@@ -77,8 +83,9 @@ int attribute_of(const Card& card, int attribute) {
       return kComputeMinor;
     case kAttributeVirtualMemoryManagement:
     case kAttributePosixFileDescriptor:
+      return config().virtual_memory;  // WSL says yes to descriptors too, and then refuses them.
     case kAttributeHostNumaVirtualMemoryManagementSupported:
-      return config().virtual_memory;
+      return config().has_host_pages();
     default:
       require(attribute > 0);
       return 0;  // For most attributes this means a feature that is absent.

@@ -1,4 +1,6 @@
 // cuGetProcAddress: finds a function by its base name and a CUDA version.
+#include <algorithm>
+
 #include "call.hpp"
 
 namespace oakum::sim {
@@ -6,11 +8,20 @@ namespace {
 
 constinit const EntryPoint* first_entry_point = nullptr;
 
+// A platform need not hand out the functions of a feature that it lacks.
+bool is_withheld(std::string_view name) {
+  constexpr std::string_view kOfPages[] = {"cuMemGetAllocationGranularity", "cuMemAddressReserve",
+                                           "cuMemCreate", "cuMemMap"};
+  return !config().virtual_memory &&
+         (std::ranges::count(kOfPages, name) || name.ends_with("ShareableHandle"));
+}
+
 void look_up(const char* name, void** function, int version, std::uint64_t flags, int* status) {
   require(name != nullptr && function != nullptr && flags <= kProcAddressPerThreadStream);
   *function = nullptr;
   give(status, kProcAddressSymbolNotFound);
   require(version <= config().driver_version);
+  if (is_withheld(name)) return;
   const EntryPoint* best = nullptr;
   for (const EntryPoint* entry = first_entry_point; entry != nullptr; entry = entry->next) {
     if (base_name(entry->symbol) != name || entry->version > config().driver_version) continue;

@@ -24,6 +24,7 @@ constexpr ErrorText kErrorTexts[] = {
     {201, "CUDA_ERROR_INVALID_CONTEXT", "the thread has no usable context"},
     {214, "CUDA_ERROR_ECC_UNCORRECTABLE", "memory is corrupt beyond repair"},
     {218, "CUDA_ERROR_INVALID_PTX", "the PTX does not compile"},
+    {220, "CUDA_ERROR_NVLINK_UNCORRECTABLE", "a link between GPUs has failed"},
     {226, "CUDA_ERROR_CONTAINED", "the GPU contained a fault"},
     {304, "CUDA_ERROR_OPERATING_SYSTEM", "a system call failed"},
     {400, "CUDA_ERROR_INVALID_HANDLE", "the handle is not valid"},

@@ -21,6 +21,7 @@ PoolState& pool_of(MemoryPool handle) {
 }
 
 MemoryPool create_pool(Card& card) {
+  require(config().memory_pools, kNotSupported);
   auto handle = machine().new_handle<MemoryPool>();
   machine().pools.emplace(handle, PoolState{&card});
   return handle;
@@ -35,6 +36,13 @@ MemoryPool default_pool(Device device) {
 MemoryPool current_pool(Device device) {
   MemoryPool chosen = card_at(device).current_pool;
   return chosen != nullptr ? chosen : default_pool(device);
+}
+
+// Pools of host and of managed memory are not simulated.
+Device device_at(const Location* location, int type) {
+  require(location != nullptr);
+  require(location->type == kLocationTypeDevice && type == kAllocationTypePinned, kNotSupported);
+  return location->id;
 }
 
 void trim(PoolState& pool, std::uint64_t keep) {
@@ -110,6 +118,20 @@ DRIVER_FUNCTION(11020, cuDeviceGetMemPool, MemoryPool* pool, Device device) {
   return call(__func__, [&] {
     require(pool != nullptr);
     *pool = current_pool(device);
+  });
+}
+
+DRIVER_FUNCTION(13000, cuMemGetDefaultMemPool, MemoryPool* pool, const Location* location, int type) {
+  return call(__func__, [&] {
+    require(pool != nullptr);
+    *pool = default_pool(device_at(location, type));
+  });
+}
+
+DRIVER_FUNCTION(13000, cuMemGetMemPool, MemoryPool* pool, const Location* location, int type) {
+  return call(__func__, [&] {
+    require(pool != nullptr);
+    *pool = current_pool(device_at(location, type));
   });
 }
 

@@ -31,7 +31,7 @@ bool is_host(const Location& location) { return location.type == kLocationTypeHo
 Card& card_in(const Location& location) {
   require(location.type > 0);
   if (is_host(location)) {
-    require(location.id == 0);
+    require(location.id == 0 && config().has_host_pages());
     return card_at(current_or_null() != nullptr ? current_or_null()->index : 0);
   }
   require(location.type == kLocationTypeDevice, kNotSupported);
@@ -155,6 +155,7 @@ DRIVER_FUNCTION(10020, cuMemAddressReserve, Address* address, std::size_t size, 
     require(address != nullptr && whole_pages(size) && (alignment & (alignment - 1)) == 0 && flags == 0);
     alignment = std::max(alignment, kPage);
     require(size + alignment > size, kOutOfMemory);
+    require(size <= config().memory || !(config().wsl || config().integrated), kOutOfMemory);
     void* padded = mmap(nullptr, size + alignment, PROT_NONE, kReservationFlags, -1, 0);
     require(padded != MAP_FAILED, kOutOfMemory);
     std::size_t lead = -address_of(padded) & (alignment - 1);
@@ -279,6 +280,7 @@ DRIVER_FUNCTION(10020, cuMemExportToShareableHandle, int* descriptor, Allocation
   return call(__func__, [&] {
     std::optional<std::size_t> row = physical_of(handle)->row;
     require(descriptor != nullptr && type == kHandleTypePosixFileDescriptor && flags == 0 && row.has_value());
+    require(!config().wsl, kNotSupported);
     int exported = machine().ledger->export_shareable(*row);
     require(exported >= 0, kOperatingSystem);
     *descriptor = exported;

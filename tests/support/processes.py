@@ -45,7 +45,7 @@ def run_python(code, *, timeout=120, check=True, **machine):
     """Runs ``code``, or a list of arguments for ``python``, and returns the ``CompletedProcess``.
 
     ``machine`` is ``gpus``, ``memory``, ``driver``, ``real`` and ``env``. By default there is no GPU.
-    ``driver`` holds any of ``"old"``, ``"no-vmm"`` and ``"broken"``.
+    ``driver`` holds any of ``oakum.testing.launch.DRIVERS``.
     """
     __tracebackhide__ = True
     import subprocess

@@ -38,4 +38,20 @@ OAKUM_SIM_EXPORT int cublasGetMathMode(void* handle, int* mode) {
   return oakum_sim_handle_get_mode(kCublas, __func__, handle, "math", mode);
 }
 
+OAKUM_SIM_EXPORT int cublasSetAtomicsMode(void* handle, int mode) {
+  return oakum_sim_handle_set_mode(kCublas, __func__, handle, "atomics", mode);
+}
+
+OAKUM_SIM_EXPORT int cublasGetAtomicsMode(void* handle, int* mode) {
+  return oakum_sim_handle_get_mode(kCublas, __func__, handle, "atomics", mode);
+}
+
+OAKUM_SIM_EXPORT int cublasSetSmCountTarget(void* handle, int mode) {
+  return oakum_sim_handle_set_mode(kCublas, __func__, handle, "multiprocessors", mode);
+}
+
+OAKUM_SIM_EXPORT int cublasGetSmCountTarget(void* handle, int* mode) {
+  return oakum_sim_handle_get_mode(kCublas, __func__, handle, "multiprocessors", mode);
+}
+
 }  // namespace oakum::sim

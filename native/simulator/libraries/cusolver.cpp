@@ -22,4 +22,12 @@ OAKUM_SIM_EXPORT int cusolverDnGetStream(void* handle, void** stream) {
   return oakum_sim_handle_get_stream(kCusolver, __func__, handle, stream);
 }
 
+OAKUM_SIM_EXPORT int cusolverDnSetDeterministicMode(void* handle, int mode) {
+  return oakum_sim_handle_set_mode(kCusolver, __func__, handle, "deterministic", mode);
+}
+
+OAKUM_SIM_EXPORT int cusolverDnGetDeterministicMode(void* handle, int* mode) {
+  return oakum_sim_handle_get_mode(kCusolver, __func__, handle, "deterministic", mode);
+}
+
 }  // namespace oakum::sim

@@ -42,6 +42,8 @@ struct Process {
 
 namespace {
 
+constexpr std::uint64_t kNotAvailable = ~std::uint64_t{0};
+
 Gpu gpus[kMaxGpus];
 std::atomic<int> users = 0;
 
@@ -90,7 +92,8 @@ OAKUM_SIM_EXPORT const char* nvmlErrorString(int status) {
 }
 
 OAKUM_SIM_EXPORT Status nvmlSystemGetDriverVersion(char* version, unsigned size) {
-  return answer(check(version), version, size, config().driver_version < 13000 ? "535.0" : "580.0");
+  const int cuda = config().driver_version;
+  return answer(check(version), version, size, cuda < 12020 ? "525.0" : cuda < 13000 ? "535.0" : "580.0");
 }
 
 OAKUM_SIM_EXPORT Status nvmlSystemGetCudaDriverVersion_v2(int* version) {
@@ -140,6 +143,7 @@ OAKUM_SIM_EXPORT Status nvmlDeviceGetMigMode(Gpu*, unsigned*, unsigned*) { retur
 
 OAKUM_SIM_EXPORT Status nvmlDeviceGetMemoryInfo(Gpu* gpu, Memory* memory) {
   if (Status status = check(gpu, memory)) return status;
+  if (config().integrated) return kNotSupported;
   Ledger ledger(config().ledger);
   if (ledger.descriptor() < 0) return kDriverNotLoaded;
   std::uint64_t used = ledger.used(slot_of(gpu));
@@ -170,7 +174,7 @@ OAKUM_SIM_EXPORT Status nvmlDeviceGetComputeRunningProcesses_v3(Gpu* gpu, unsign
   unsigned room = processes ? *count : 0;
   *count = static_cast<unsigned>(bytes.size());
   if (*count > room) return kInsufficientSize;
-  for (auto [pid, used] : bytes) *processes++ = {pid, used, ~0u, ~0u};
+  for (auto [pid, used] : bytes) *processes++ = {pid, config().wsl ? kNotAvailable : used, ~0u, ~0u};
   return kOk;
 }
 

@@ -6,7 +6,7 @@ import signal
 import sys
 
 from oakum.core.errors import Unavailable
-from oakum.testing.launch import simulated_environment
+from oakum.testing.launch import DRIVERS, simulated_environment
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
         action="append",
         default=[],
         metavar="KIND",
-        help="old (CUDA 12.2, no context fence), no-vmm (no virtual memory) or broken (fails to start)",
+        help="; ".join(f"{name} ({meaning})" for name, meaning in DRIVERS.items()),
     )
     parser.add_argument("command", nargs=argparse.REMAINDER, help="the program and its arguments")
     options = parser.parse_args()

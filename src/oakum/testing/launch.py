@@ -10,7 +10,16 @@ from oakum.core import memfd
 from oakum.core.errors import Unavailable
 from oakum.core.sizes import format_size, parse_size
 
-DRIVERS = ("old", "no-vmm", "broken")
+DRIVERS = {
+    "old": "CUDA 12.2, no context fence",
+    "oldest": "CUDA 12.0, no host pages either",
+    "no-vmm": "no virtual memory management",
+    "no-pools": "no stream-ordered memory",
+    "wsl": "no host pages, no export, no sizes of processes",
+    "mig": "MIG instances",
+    "integrated": "NVML knows no memory",
+    "broken": "fails to start",
+}
 MAX_GPUS = 16
 MIN_MEMORY = 2 << 20
 MAX_MEMORY = 1 << 40

@@ -85,10 +85,15 @@ void Context::throw_if_lost() {
   }
 }
 
+void Context::lose(cu::Result result) {
+  fatal_ = result;
+  alerts |= kLost;
+}
+
 void Context::raise(cu::Result result, const char* call) {
+  last_failure_ = result;
   if (is_fatal(result)) {
-    fatal_ = result;
-    alerts |= kLost;
+    lose(result);
     throw_if_lost();
   }
   if (result == cu::kStreamCaptureUnsupported) {
@@ -99,16 +104,23 @@ void Context::raise(cu::Result result, const char* call) {
   const oakum_status status = result == cu::kOutOfMemory          ? OAKUM_OUT_OF_MEMORY
                               : result == cu::kContextIsDestroyed ? OAKUM_CONTEXT_LOST
                                                                   : OAKUM_DRIVER_ERROR;
-  fail(status, index, call, " failed on ", device_name(index), " with ", describe_result(result), ".");
+  fail(status, index, call, " failed on ", device_name(index), " with ", describe_result(result), ".",
+       result == cu::kDeviceUnavailable
+           ? " In an exclusive compute mode only one process may use a GPU, so a Service can have one worker "
+             "there and no standby. See nvidia-smi -q -d COMPUTE."
+           : "");
 }
 
 std::optional<std::string> Context::fault() {
   if (!fatal_ && active()) {
+    last_failure_ = cu::kSuccess;
     try {
       const Scope scope(*this);
       std::size_t free = 0, whole = 0;
       check(api.MemGetInfo(&free, &whole), "cuMemGetInfo");
     } catch (const Error&) {
+      // Elsewhere that code can mean anything. Here it is a GPU that has gone, as after a suspend.
+      if (!fatal_ && last_failure_ == cu::kUnknown) lose(cu::kUnknown);
       if (!fatal_) throw;
     }
   }

@@ -63,6 +63,7 @@ class Context {
  private:
   [[noreturn]] void raise(cu::Result result, const char* call);
   void retain();
+  void lose(cu::Result result);
 
   std::mutex mutex_;
   bool retained_ = false;
@@ -70,6 +71,7 @@ class Context {
   std::atomic<cu::Api::Id> id_{0};
   std::atomic<std::uint64_t> generation_{0};
   std::atomic<cu::Result> fatal_{cu::kSuccess};
+  std::atomic<cu::Result> last_failure_{cu::kSuccess};
   std::atomic<int> scopes_{0};
 };
 

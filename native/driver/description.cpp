@@ -139,7 +139,9 @@ DriverDescription describe_driver_here() {
 
 std::string locate_driver_here() {
   void* library = dlopen(kDriverLibrary, RTLD_LAZY);
-  return library ? library_holding(dlsym(library, "cuInit")) : "";  // A front has no cuInit of its own.
+  if (!library) return "";
+  if (!dlsym(library, kLookupFunction)) return kDriverTooOld;
+  return library_holding(dlsym(library, "cuInit"));  // A front has no cuInit of its own.
 }
 
 std::string locate_driver() {

@@ -17,7 +17,8 @@ DriverDescription describe_driver();
 // Starts the driver.
 DriverDescription describe_driver_here();
 
-// The real driver's file, or nothing if there is none. Only the second loads it into this process.
+// The real driver's file, nothing if there is none, or kDriverTooOld. Only the second loads it into this
+// process.
 std::string locate_driver();
 std::string locate_driver_here();
 

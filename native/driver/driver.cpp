@@ -5,6 +5,7 @@
 #include <atomic>
 
 #include "core/error.hpp"
+#include "core/paths.hpp"
 #include "core/process.hpp"
 #include "driver/front.hpp"
 
@@ -21,26 +22,34 @@ template <typename... Parts>
 
 cu::Api look_up_functions(void* library) {
   const auto get_address = reinterpret_cast<cu::Api::Call<const char*, void**, int, std::uint64_t, int*>>(
-      dlsym(library, "cuGetProcAddress_v2"));
-  if (!get_address) unusable("The NVIDIA driver is too old. Oakum needs version 525 (CUDA 12.0) or later.");
+      dlsym(library, kLookupFunction));
+  if (!get_address) unusable(kDriverTooOld);
 
   // The version picks a signature, where a name has had several.
   const auto find = [&](auto& function, const char* name, int version) {
     constexpr std::uint64_t kLegacyDefaultStream = 1;
     void* address = nullptr;
     int status = 0;
-    if (get_address(name, &address, version, kLegacyDefaultStream, &status) != cu::kSuccess)
-      address = nullptr;
+    const cu::Result result = get_address(name, &address, version, kLegacyDefaultStream, &status);
+    if (result == cu::kStubLibrary) {
+      unusable(library_holding(reinterpret_cast<void*>(get_address)),
+               " is the CUDA toolkit's stub, and no driver. Take its folder off LD_LIBRARY_PATH.");
+    }
+    if (result != cu::kSuccess) address = nullptr;
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
     return address != nullptr;
   };
   const auto need = [&](auto& function, const char* name, int version = 12000) {
     if (!find(function, name, version)) unusable("The NVIDIA driver lacks ", name, ". Update it.");
   };
+  const auto want = [&](auto& function, const char* name) {
+    if (!find(function, name, 12000)) function = [](auto...) { return cu::kNotSupported; };
+  };
 
   cu::Api api{};
   // clang-format off
 #define NEED(name) need(api.name, "cu" #name)
+#define WANT(name) want(api.name, "cu" #name)
   NEED(Init); NEED(DriverGetVersion); NEED(GetErrorName); NEED(GetErrorString);
   NEED(DeviceGetCount); NEED(DeviceGet); NEED(DeviceGetName); NEED(DeviceGetUuid); NEED(DeviceTotalMem);
   NEED(DeviceGetAttribute); NEED(DevicePrimaryCtxRetain); NEED(DevicePrimaryCtxRelease);
@@ -49,15 +58,16 @@ cu::Api look_up_functions(void* library) {
   NEED(CtxSynchronize);
   NEED(MemGetInfo); NEED(MemAlloc); NEED(MemFree); NEED(MemHostAlloc); NEED(MemFreeHost);
   NEED(MemcpyHtoD); NEED(MemcpyDtoH); NEED(MemcpyHtoDAsync); NEED(MemcpyDtoHAsync); NEED(MemcpyDtoD);
-  NEED(MemGetAllocationGranularity); NEED(MemAddressReserve); NEED(MemAddressFree); NEED(MemUnmap);
-  NEED(MemCreate); NEED(MemRelease); NEED(MemMap); NEED(MemSetAccess);
-  NEED(MemExportToShareableHandle); NEED(MemImportFromShareableHandle);
+  WANT(MemGetAllocationGranularity); WANT(MemAddressReserve); WANT(MemAddressFree); WANT(MemUnmap);
+  WANT(MemCreate); WANT(MemRelease); WANT(MemMap); WANT(MemSetAccess);
+  WANT(MemExportToShareableHandle); WANT(MemImportFromShareableHandle);
   NEED(StreamCreate); NEED(StreamDestroy); NEED(StreamSynchronize); NEED(StreamGetId); NEED(StreamGetCtx);
   NEED(StreamWaitEvent); NEED(EventCreate); NEED(EventRecord); NEED(EventQuery); NEED(EventSynchronize);
   NEED(EventDestroy);
   NEED(StreamIsCapturing); NEED(ThreadExchangeStreamCaptureMode); NEED(UserObjectCreate);
   NEED(UserObjectRelease); NEED(GraphRetainUserObject);
 #undef NEED
+#undef WANT
   // clang-format on
   need(api.StreamGetCaptureInfo, "cuStreamGetCaptureInfo", 11030);
   find(api.CtxRecordEvent, "cuCtxRecordEvent", 12050);
@@ -114,8 +124,9 @@ std::string describe_result(cu::Result result) {
   return join(name ? name : "CUDA error", " (", result, ")", meaning ? ": " : "", meaning ? meaning : "");
 }
 
+// NVIDIA's list, and the two errors of hardware that it calls uncorrectable: 214 (ECC) and 220 (NVLink).
 bool is_fatal(cu::Result result) {
-  return result == 226 || result == 700 || result == 702 || result == 710 ||
+  return result == 214 || result == 220 || result == 226 || result == 700 || result == 702 || result == 710 ||
          (result >= 714 && result <= 719) || result == 721 || result == 810 || result == 911;
 }
 

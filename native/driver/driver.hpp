@@ -44,6 +44,7 @@ struct Api {
   Call<void*, Address, std::size_t, Stream> MemcpyDtoHAsync;
   Call<Address, Address, std::size_t> MemcpyDtoD;
 
+  // On a platform that lacks one of these, it answers kNotSupported.
   Call<std::size_t*, const AllocationProperties*, int> MemGetAllocationGranularity;
   Call<Address*, std::size_t, std::size_t, Address, Id> MemAddressReserve;
   Call<Address, std::size_t> MemAddressFree, MemUnmap;
@@ -74,6 +75,10 @@ struct Api {
 }  // namespace cu
 
 inline constexpr const char* kDriverLibrary = "libcuda.so.1";
+// CUDA 12.0 added it, and Oakum finds every other function through it.
+inline constexpr const char* kLookupFunction = "cuGetProcAddress_v2";
+inline constexpr const char* kDriverTooOld =
+    "The NVIDIA driver is too old. Oakum needs version 525 (CUDA 12.0) or later.";
 
 // Loads the driver without starting it, and behind the front if nothing else has loaded it yet.
 // Throws OAKUM_NO_DEVICE with the reason.

@@ -41,6 +41,8 @@ void* next_driver() {
 std::optional<std::string> make_front_folder() {
   const std::string driver = locate_driver();
   if (driver.empty()) return {};
+  // Its users would reach it past the hooks, or fail in them.
+  if (driver == kDriverTooOld) fail(OAKUM_UNAVAILABLE, kNoParticularDevice, kDriverTooOld);
   try {
     std::string folder = fs::absolute(fs::temp_directory_path() / "oakum-XXXXXX");
     if (!mkdtemp(folder.data())) throw std::system_error(errno, std::generic_category(), folder);

@@ -1,6 +1,8 @@
 #include "api/gpu_memory.hpp"
 
 #include "api/sleep.hpp"
+#include "core/error.hpp"
+#include "core/text.hpp"
 #include "driver/description.hpp"
 #include "handles/library.hpp"
 
@@ -22,8 +24,19 @@ GpuMemory::GpuMemory(Gpu& gpu)
   pool.keeper = this;
 }
 
-bool GpuMemory::adopt(const Settings& settings) {
+void GpuMemory::check_settings(const Settings& settings) {
   pool.check_settings(settings);
+  const bool begins_to_spill = !spill_ && settings.spill && settings.spill->of(pool.total_bytes()) > 0;
+  if (begins_to_spill && !SpillBackend::is_possible(pool.gpu->context)) {
+    refuse(
+        "spill must be 0 on ", device_name(pool.device),
+        ", whose driver cannot put host memory at GPU addresses. That needs CUDA 12.2 or later, and may be "
+        "missing under WSL.");
+  }
+}
+
+bool GpuMemory::adopt(const Settings& settings) {
+  check_settings(settings);
   const std::size_t total = pool.total_bytes();
   const std::size_t budget = settings.spill ? settings.spill->of(total) : 0;
   meter.limit = settings.limit ? settings.limit->of(total) : kUnlimited;

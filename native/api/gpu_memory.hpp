@@ -10,6 +10,8 @@ class GpuMemory final : public Pool::Keeper {
   // Hold the registry's mutex, as for `adopt`.
   explicit GpuMemory(Gpu& gpu);
 
+  // Refuses what this GPU cannot do.
+  void check_settings(const Settings& settings);
   // Returns whether the caches should now be emptied.
   bool adopt(const Settings& settings);
   std::vector<Pool*> pools();

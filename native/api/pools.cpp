@@ -105,7 +105,8 @@ void configure(int device, const SettingChanges& changes) {
   }
   change_settings(device, changes, [&](int index, const Settings& settings) {
     for (Pool* pool : pools) {
-      if (index == pool->device) pool->check_settings(settings);
+      if (index != pool->device) continue;
+      pool->gpu ? gpu_memories[index]->check_settings(settings) : pool->check_settings(settings);
     }
   });
   std::erase_if(pools, [](Pool* pool) { return !adopt_settings(*pool); });

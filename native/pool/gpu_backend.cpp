@@ -1,9 +1,22 @@
 #include "pool/gpu_backend.hpp"
 
 #include "core/error.hpp"
-#include "core/text.hpp"
 
 namespace oakum {
+namespace {
+
+// The node nearest to the GPU, or node 0 on a machine without NUMA.
+cu::AllocationProperties host_pages_near(Context& context) {
+  const DriverVisit visit(context.index);
+  int node = 0;
+  context.api.DeviceGetAttribute(&node, cu::kAttributeHostNumaId, context.device);
+  cu::AllocationProperties properties{};
+  properties.type = cu::kAllocationTypePinned;
+  properties.location = {cu::kLocationTypeHostNuma, std::max(node, 0)};
+  return properties;
+}
+
+}  // namespace
 
 GpuBackend::GpuBackend(Context& context, Meter& meter) : context_(context), api_(context.api), meter_(meter) {
   const DriverVisit visit(context.index);
@@ -94,8 +107,22 @@ void GpuBackend::unmap(Range range) {
   context_.check(api_.MemUnmap(range.address, range.size), "cuMemUnmap");
 }
 
-SpillBackend::SpillBackend(Context& context, Meter& meter) : GpuBackend(context, meter) {
+SpillBackend::SpillBackend(Context& context, Meter& meter)
+    : GpuBackend(context, meter), host_properties_(host_pages_near(context)) {
   total += host_backend()->total;
+}
+
+// CUDA 12.2 added such pages, but only far later an attribute that tells of them. So we make one.
+bool SpillBackend::is_possible(Context& context) {
+  const DriverVisit visit(context.index);
+  int version = 0;
+  context.api.DriverGetVersion(&version);
+  if (version < 12020) return false;
+  const cu::AllocationProperties properties = host_pages_near(context);
+  cu::Allocation memory = 0;
+  const cu::Result result = context.api.MemCreate(&memory, 2 * kMiB, &properties, 0);
+  if (result == cu::kSuccess) context.api.MemRelease(memory);
+  return result != cu::kInvalidValue && result != cu::kNotSupported;
 }
 
 std::size_t SpillBackend::shorten(std::size_t size) {
@@ -106,15 +133,8 @@ std::size_t SpillBackend::shorten(std::size_t size) {
 std::optional<Backend::Physical> SpillBackend::create(std::size_t size) {
   if (const auto memory = GpuBackend::create(size)) return memory;
   if (on_host + size > budget || size > host_backend()->free_bytes()) return {};
-  int node = 0;
-  if (api_.DeviceGetAttribute(&node, cu::kAttributeHostNumaId, context_.device) != cu::kSuccess) {
-    fail(OAKUM_UNAVAILABLE, context_.index, "spill needs a driver for CUDA 12.2 or later, to give ",
-         device_name(context_.index), " pages of host memory.");
-  }
-  cu::AllocationProperties properties = properties_;
-  properties.location = {cu::kLocationTypeHostNuma, std::max(node, 0)};
   cu::Allocation memory = 0;
-  if (!fitted(api_.MemCreate(&memory, size, &properties, 0), "cuMemCreate of host pages")) return {};
+  if (!fitted(api_.MemCreate(&memory, size, &host_properties_, 0), "cuMemCreate of host pages")) return {};
   host_pages_.insert(memory);
   on_host += size;
   return memory;

@@ -46,6 +46,9 @@ class SpillBackend final : public GpuBackend {
  public:
   SpillBackend(Context& context, Meter& meter);
 
+  // Whether the driver will make host pages for this GPU. Makes no context.
+  static bool is_possible(Context& context);
+
   std::size_t free_bytes() override { return on_gpu() + excess(budget, on_host); }
   std::size_t headroom() override { return kUnlimited; }
   std::size_t shorten(std::size_t size) override;
@@ -60,6 +63,7 @@ class SpillBackend final : public GpuBackend {
   std::atomic<std::size_t> budget{0}, on_host{0};
 
  private:
+  const cu::AllocationProperties host_properties_;
   std::set<Physical> host_pages_;
 };
 

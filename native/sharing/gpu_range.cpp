@@ -11,12 +11,36 @@
 namespace oakum {
 namespace {
 
+void* as_handle(int descriptor) { return reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor)); }
+
 cu::AllocationProperties shareable_on(const Context& context) {
   cu::AllocationProperties properties{};
   properties.type = cu::kAllocationTypePinned;
   properties.handle_types = cu::kHandleTypePosixFileDescriptor;
   properties.location = {cu::kLocationTypeDevice, context.device};
   return properties;
+}
+
+// Under WSL the attribute can say yes to handles that the driver then refuses. A full card proves nothing.
+bool survives_a_round_trip(Context& context, std::size_t page) {
+  const Context::Scope scope(context);
+  const cu::Api& api = context.api;
+  const cu::AllocationProperties properties = shareable_on(context);
+  constexpr int kType = cu::kHandleTypePosixFileDescriptor;
+  cu::Allocation made = 0, imported = 0;
+  int descriptor = -1;
+  cu::Result result = api.MemCreate(&made, page, &properties, 0);
+  if (result == cu::kSuccess) {
+    result = api.MemExportToShareableHandle(&descriptor, made, kType, 0);
+    if (result == cu::kSuccess) {
+      result = api.MemImportFromShareableHandle(&imported, as_handle(descriptor), kType);
+      if (result == cu::kSuccess) api.MemRelease(imported);
+      ::close(descriptor);
+    }
+    api.MemRelease(made);
+  }
+  if (is_fatal(result)) context.check(result, "Sharing a page");
+  return result == cu::kSuccess || result == cu::kOutOfMemory;
 }
 
 }  // namespace
@@ -32,9 +56,9 @@ std::size_t shareable_page(int index) {
   }
   const cu::AllocationProperties properties = shareable_on(context);
   std::size_t page = 0;
-  context.check(context.api.MemGetAllocationGranularity(&page, &properties, cu::kGranularityMinimum),
-                "cuMemGetAllocationGranularity");
-  return page;
+  const cu::Result result =
+      context.api.MemGetAllocationGranularity(&page, &properties, cu::kGranularityMinimum);
+  return result == cu::kSuccess && survives_a_round_trip(context, page) ? page : 0;
 }
 
 GpuRange::GpuRange(int index, std::size_t size) : gpu_(Gpu::at(index)), size_(size) {
@@ -88,8 +112,8 @@ void GpuRange::attach(int descriptor, std::size_t size) {
   Context& context = gpu_.context;
   const Context::Scope scope(context);
   cu::Allocation memory = 0;
-  void* const shared = reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor));
-  context.check(context.api.MemImportFromShareableHandle(&memory, shared, cu::kHandleTypePosixFileDescriptor),
+  context.check(context.api.MemImportFromShareableHandle(&memory, as_handle(descriptor),
+                                                         cu::kHandleTypePosixFileDescriptor),
                 "cuMemImportFromShareableHandle");
   const OnExit tidy([&] { context.api.MemRelease(memory); });
   map(memory, size, cu::kAccessRead);

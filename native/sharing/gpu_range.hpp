@@ -7,7 +7,7 @@
 
 namespace oakum {
 
-// The unit in which the GPU shares memory, or 0 if it cannot. Makes no context.
+// The unit in which the GPU shares memory, or 0 if a trial shows that it cannot.
 std::size_t shareable_page(int index);
 
 // Addresses that are backed from the front, one chunk after another. Sizes are whole shareable pages.

@@ -204,7 +204,7 @@ class GpuRange:
         """Waits for the GPU and unmaps everything, as dropping the range does."""
 
 def shareable_page(index: int, /) -> int:
-    """The unit in which the GPU shares memory, or 0 if it cannot. Makes no context."""
+    """The unit in which the GPU shares memory, or 0 if a trial shows that it cannot."""
 
 def copy_bytes(to_device: int, to: int, from_device: int, source: int, size: int, /) -> None:
     """Copies between addresses and waits for the copy, but not for earlier work on other streams."""

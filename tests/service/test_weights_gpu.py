@@ -200,7 +200,8 @@ def test_a_death_or_a_driver_error_while_sharing_leaves_nothing():
 
         build()  # The simulator opens a file of its own for the first pages.
         files = descriptors()
-        for nth in itertools.count(1):
+        # The first call of the others is the trial of whether this GPU can share at all.
+        for nth in itertools.count(1 if function in ("cuMemMap", "cuMemSetAccess") else 2):
             try:
                 arrays = shared_weights(arm_and_build, name="weights")
             except oakum.OakumError as error:

@@ -13,16 +13,19 @@ namespace {
 
 // clang-format off
 constexpr HandleLibrary::Recipe kRecipes[] = {
-    {"cublas", {"libcublas.so.13", "libcublas.so.12"}, "cublasCreate_v2", "cublasDestroy_v2",
-     "cublasSetStream_v2", {"cublasSetPointerMode_v2", "cublasSetMathMode"}, {3, 3}},
-    {"cublaslt", {"libcublasLt.so.13", "libcublasLt.so.12"}, "cublasLtCreate", "cublasLtDestroy",
+    {"cublas", {"libcublas.so.13", "libcublas.so.12"}, 13000, "cublasCreate_v2", "cublasDestroy_v2",
+     "cublasSetStream_v2",  // This also gives it back its own workspace.
+     {{{"cublasSetPointerMode_v2", 0}, {"cublasSetMathMode", 0}, {"cublasSetAtomicsMode", 0},
+       {"cublasSetSmCountTarget", 0}, {"cublasSetEmulationStrategy", 0}}}, {3, 3}},
+    {"cublaslt", {"libcublasLt.so.13", "libcublasLt.so.12"}, 13000, "cublasLtCreate", "cublasLtDestroy",
      nullptr, {}, {3, 3}},
-    {"cudnn", {"libcudnn.so.9", "libcudnn.so.8"}, "cudnnCreate", "cudnnDestroy",
+    {"cudnn", {"libcudnn.so.9", "libcudnn.so.8"}, 0, "cudnnCreate", "cudnnDestroy",
      "cudnnSetStream", {}, {4004, 2}},
-    {"cusolver", {"libcusolver.so.12", "libcusolver.so.11"}, "cusolverDnCreate", "cusolverDnDestroy",
-     "cusolverDnSetStream", {}, {2, 2}},
-    {"cusparse", {"libcusparse.so.12", nullptr}, "cusparseCreate", "cusparseDestroy",
-     "cusparseSetStream", {"cusparseSetPointerMode"}, {2, 2}},
+    {"cusolver", {"libcusolver.so.12", "libcusolver.so.11"}, 13000, "cusolverDnCreate", "cusolverDnDestroy",
+     "cusolverDnSetStream",
+     {{{"cusolverDnSetDeterministicMode", 1}, {"cusolverDnSetMathMode", 1}}}, {2, 2}},
+    {"cusparse", {"libcusparse.so.12", nullptr}, 0, "cusparseCreate", "cusparseDestroy",
+     "cusparseSetStream", {{{"cusparseSetPointerMode", 0}}}, {2, 2}},
 };
 // clang-format on
 
@@ -69,7 +72,7 @@ const HandleLibrary::Functions& HandleLibrary::functions() {
   find(found.create, recipe.create);
   find(found.destroy, recipe.destroy);
   find(found.set_stream, recipe.set_stream);
-  for (int at = 0; at < 2; ++at) find(found.resetters[at], recipe.resetters[at]);
+  for (int at = 0; at < kMostModes; ++at) find(found.set_mode[at], recipe.modes[at].setter);
   if (!found.create || !found.destroy || (recipe.set_stream && !found.set_stream)) {
     fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "Cannot borrow a ", recipe.name,
          " handle: ", recipe.files[0],
@@ -78,6 +81,12 @@ const HandleLibrary::Functions& HandleLibrary::functions() {
   const std::lock_guard lock(registry_mutex());
   if (!functions_) functions_ = new Functions(found);
   return *functions_;
+}
+
+bool HandleLibrary::is_too_new_for(const cu::Api& api) const {
+  int version = 0;
+  api.DriverGetVersion(&version);
+  return version < recipe.first_needs && dlopen(recipe.files[0], RTLD_LAZY | RTLD_NOLOAD);
 }
 
 void* HandleLibrary::create(Gpu& gpu) {
@@ -91,6 +100,11 @@ void* HandleLibrary::create(Gpu& gpu) {
   if (std::ranges::count(recipe.no_memory, status) || free < std::min(kNearlyFull, total / 8)) {
     fail(OAKUM_OUT_OF_MEMORY, index, "Cannot make a ", recipe.name, " handle on ", device_name(index),
          ": only ", format_size(free), " of ", format_size(total), " is free. Free some memory first.");
+  }
+  if (is_too_new_for(gpu.context.api)) {
+    fail(OAKUM_UNAVAILABLE, index, "Cannot make a ", recipe.name, " handle: ", recipe.files[0],
+         " needs a driver for CUDA ", recipe.first_needs / 1000,
+         ". Update the driver, or install the library for CUDA 12 in its place.");
   }
   fail(OAKUM_DRIVER_ERROR, index, recipe.create, " failed on ", device_name(index), " with status ", status,
        ".");
@@ -109,8 +123,8 @@ HandleShelf::Loan HandleLibrary::borrow(Gpu& gpu, void* stream) {
   if (!loan) loan = shelf.lend_new(gpu.context.index, create(gpu));
 
   int status = calls.set_stream ? calls.set_stream(loan->handle, stream) : 0;
-  for (const auto reset : calls.resetters) {
-    if (reset && status == 0) status = reset(loan->handle, 0);
+  for (int at = 0; at < kMostModes && status == 0; ++at) {
+    if (calls.set_mode[at]) status = calls.set_mode[at](loan->handle, recipe.modes[at].initial);
   }
   if (status == 0) return *loan;
   shelf.give_back(loan->serial);

@@ -11,12 +11,21 @@ namespace oakum {
 
 class HandleLibrary {
  public:
+  // A function that sets one of a handle's modes, and the value that a new handle has. Old libraries lack
+  // some.
+  struct Mode {
+    const char* setter;
+    int initial;
+  };
+  static constexpr int kMostModes = 5;
+
   struct Recipe {
     const char* name;
     std::array<const char*, 2> files;  // Newest first.
+    int first_needs;                   // The CUDA version that the first file needs of the driver.
     const char *create, *destroy, *set_stream;
-    std::array<const char*, 2> resetters;  // Called with 0, so that no borrower inherits another's modes.
-    std::array<int, 2> no_memory;          // The statuses with which `create` says so.
+    std::array<Mode, kMostModes> modes;  // Set at each loan, so that no borrower inherits another's.
+    std::array<int, 2> no_memory;        // The statuses with which `create` says so.
   };
 
   // In any letter case.
@@ -40,12 +49,13 @@ class HandleLibrary {
     int (*create)(void**);
     int (*destroy)(void*);
     int (*set_stream)(void*, void*);
-    int (*resetters[2])(void*, int);
+    int (*set_mode[kMostModes])(void*, int);
   };
 
   void* open(bool may_load) const;
   const Functions& functions();
   void* create(Gpu& gpu);
+  bool is_too_new_for(const cu::Api& api) const;
   // A graph that was captured with one of its handles may use that handle's workspace at every replay.
   bool is_in_a_graph();
 

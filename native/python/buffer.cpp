@@ -5,6 +5,7 @@
 
 #include "api/thread_device.hpp"
 #include "core/text.hpp"
+#include "sharing/copy.hpp"
 
 namespace oakum::python {
 namespace {
@@ -171,6 +172,25 @@ nb::str describe(const Buffer& buffer) {
 }
 
 }  // namespace
+
+nb::object copy_of(Buffer& buffer, bool on_host) {
+  buffer.require_live();
+  buffer.add_view();
+  const OnExit done([&] { buffer.drop_view(); });
+  nb::object made = nb::steal(new_buffer(on_host ? pool_at(OAKUM_CPU) : buffer.pool, buffer.size, nullptr));
+  const Buffer& twin = *nb::inst_ptr<Buffer>(made);
+  const auto place = [](const Buffer& each) {
+    return Place{each.pool.device, reinterpret_cast<std::uintptr_t>(each.block.ptr)};
+  };
+  without_gil([&] {
+    if (Gpu* gpu = buffer.size ? buffer.pool.gpu : nullptr) {
+      Pool::check_usable(buffer.block);
+      gpu->finish_work("copy a buffer");
+    }
+    copy_bytes(place(twin), place(buffer), buffer.size);
+  });
+  return made;
+}
 
 void bind_buffer(nb::module_& module) {
   static PyType_Slot slots[] = {{Py_bf_getbuffer, reinterpret_cast<void*>(get_host_view)},

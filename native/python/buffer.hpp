@@ -42,6 +42,9 @@ struct Buffer {
   bool has_silent_view = false;  // The CUDA array interface never says when its view ends.
 };
 
+// A new Buffer with the same bytes, on the host or else where this one is. The copy has finished.
+nb::object copy_of(Buffer& buffer, bool on_host);
+
 // Adds DLPack and the CUDA array interface.
 void bind_exchange(nb::class_<Buffer>& type);
 // For the buffer protocol.

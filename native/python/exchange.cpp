@@ -12,6 +12,8 @@ using namespace nb::literals;
 using Pair = std::pair<int, int>;
 
 constexpr int kDlpackCpu = 1, kDlpackCuda = 2;
+constexpr Pair kDlpackHost{kDlpackCpu, 0};
+constexpr std::uint64_t kDlpackIsCopied = 2;
 
 // DLPack's binary layouts, for a row of bytes.
 struct Row {
@@ -59,12 +61,14 @@ void delete_export(Tensor* tensor) {
 }
 
 Pair dlpack_device(const Buffer& buffer) {
-  return buffer.on_gpu() ? Pair{kDlpackCuda, buffer.pool.device} : Pair{kDlpackCpu, 0};
+  return buffer.on_gpu() ? Pair{kDlpackCuda, buffer.pool.device} : kDlpackHost;
 }
 
 template <typename Tensor>
-nb::object make_capsule(nb::handle self, Buffer& buffer) {
+nb::object make_capsule(nb::handle self, bool is_copy) {
+  Buffer& buffer = *nb::inst_ptr<Buffer>(self);
   auto whole = std::make_unique<Export<Tensor>>();
+  if constexpr (std::is_same_v<Tensor, Versioned>) whole->flags = is_copy ? kDlpackIsCopied : 0;
   whole->length = static_cast<std::int64_t>(buffer.size);
   whole->row.data = buffer.block.ptr;
   std::tie(whole->row.device_type, whole->row.device_index) = dlpack_device(buffer);
@@ -101,10 +105,15 @@ void share(Buffer& buffer, Order order) {
 
 nb::object dlpack(nb::pointer_and_handle<Buffer> self, nb::handle stream, std::optional<Pair> max_version,
                   std::optional<Pair> dl_device, std::optional<bool> copy) {
-  Buffer& buffer = *self.p;
-  if (copy == true || (dl_device && dl_device != dlpack_device(buffer))) {
-    throw nb::buffer_error("A Buffer is only lent where it is. Make the copy from the array that views it.");
-  }
+  const bool moves = dl_device && dl_device != dlpack_device(*self.p);
+  if (moves && dl_device != kDlpackHost)
+    throw nb::buffer_error(
+        "A Buffer is lent where it is, or copied to the CPU. Move the array that views it.");
+  if (moves && copy == false)
+    throw nb::buffer_error("A Buffer on a GPU only reaches the CPU as a copy, which copy=False forbids.");
+  const bool is_copy = moves || copy == true;
+  const nb::object lent = is_copy ? copy_of(*self.p, moves) : nb::borrow(self.h);
+  Buffer& buffer = *nb::inst_ptr<Buffer>(lent);
   const bool unordered = !buffer.on_gpu() || stream.equal(nb::int_(-1));
   void* consumer = unordered ? nullptr : stream_handle(stream);
   share(buffer, [&](Gpu& gpu) {
@@ -112,8 +121,8 @@ nb::object dlpack(nb::pointer_and_handle<Buffer> self, nb::handle stream, std::o
     if (!gpu.timeline.put_behind_everything(static_cast<cu::Stream>(consumer)))
       gpu.finish_work("lend a buffer");
   });
-  return max_version && max_version->first >= 1 ? make_capsule<Versioned>(self.h, buffer)
-                                                : make_capsule<Unversioned>(self.h, buffer);
+  return max_version && max_version->first >= 1 ? make_capsule<Versioned>(lent, is_copy)
+                                                : make_capsule<Unversioned>(lent, is_copy);
 }
 
 nb::dict cuda_array_interface(Buffer& buffer) {

@@ -1,6 +1,7 @@
 """A Buffer goes to other libraries without a copy, and lives as long as their view does."""
 
 import concurrent.futures
+import ctypes
 import gc
 
 import pytest
@@ -76,11 +77,46 @@ def test_each_protocol_is_offered_only_where_it_is_true():
     assert card.__cuda_array_interface__["data"] == (card.ptr, False)
     with pytest.raises(BufferError, match="cuda:0"):
         memoryview(card)
-    for options in ({"copy": True}, {"dl_device": (1, 0)}):
-        with pytest.raises(BufferError, match="only lent where it is"):
-            card.__dlpack__(**options)
+    with pytest.raises(BufferError, match="lent where it is"):
+        card.__dlpack__(dl_device=(2, 1))
+    with pytest.raises(BufferError, match="copy=False"):
+        card.__dlpack__(dl_device=(1, 0), copy=False)
+    assert oakum.allocate(0).__cuda_array_interface__["data"] == (0, False)
     with pytest.raises(TypeError):
         oakum.Buffer()
+
+
+def versioned_tensor(capsule):
+    """The flags and the address, which follow the version, the owner and the deleter."""
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    start = pointer_of(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor_versioned")
+    return tuple((ctypes.c_uint64 * 2).from_address(start + 24))
+
+
+@isolated(on=("simulator", "gpu"))
+def test_dlpack_copies_when_it_is_asked_to_or_must():
+    import numpy
+
+    driver.use()
+    stream = driver.create_stream()
+    card = oakum.allocate(SIZE, stream=stream)
+    driver.fill(card.ptr, 7, SIZE, stream)
+    assert set(numpy.from_dlpack(card, device="cpu")) == {7}
+
+    lent, copied = (card.__dlpack__(max_version=(1, 0), copy=copy) for copy in (False, True))
+    assert versioned_tensor(lent) == (0, card.ptr)
+    flags, address = versioned_tensor(copied)
+    card.write(b"\1")
+    assert (flags, set(driver.read(address, SIZE))) == (2, {7})
+
+    for host in (oakum.allocate(3, "cpu"), oakum.allocate(3, pinned=True)):
+        host.write(b"abc")
+        copy = numpy.from_dlpack(host, copy=True)
+        host.write(b"xyz")
+        assert copy.tobytes() == b"abc"
+    assert numpy.from_dlpack(oakum.allocate(0), device="cpu").shape == (0,)
+    del lent, copied, card
+    assert oakum.gpu().memory().used == 0
 
 
 @isolated

@@ -45,7 +45,10 @@ def _card(uuid: str) -> Any:
     import pynvml
 
     _start(os.getpid())
-    return pynvml.nvmlDeviceGetHandleByUUID(uuid)  # NVML's own order is not CUDA's.
+    try:
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid)  # NVML's own order is not CUDA's.
+    except pynvml.NVMLError_NotFound:  # CUDA gives bare bytes, which may be those of a MIG instance.
+        return pynvml.nvmlDeviceGetHandleByUUID(uuid.replace("GPU-", "MIG-"))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from oakum.core.text import printable
 _CALLERS = {
     "PyTorch": "torch libc10_cuda libtorch_cuda",
     "CuPy": "cupy cupy_backends cupyx",
-    "JAX": "jax_plugins jaxlib jax_cuda12_plugin jax_cuda13_plugin xla_cuda_plugin",
+    "JAX": "jax jax_plugins jaxlib jax_cuda12_plugin jax_cuda13_plugin xla_cuda_plugin",
     "Numba": "numba numba_cuda",
     "dlib": "dlib _dlib_pybind11 libdlib",
     "TensorFlow": "tensorflow libtensorflow_cc libtensorflow_framework",
@@ -17,6 +17,7 @@ _CALLERS = {
     "TensorRT": "tensorrt tensorrt_libs libnvinfer",
     "Triton": "triton",
     "RMM": "rmm librmm",
+    "PyCUDA": "pycuda",
     "cuda-bindings": "cuda",
     "ctypes": "_ctypes libffi",
     "cuBLAS": "libcublas libcublasLt",
@@ -31,20 +32,11 @@ _CALLERS = {
 }
 _NAMES = {caller: name for name, callers in _CALLERS.items() for caller in callers.split()}
 
-_MODULES = {
-    "torch": "PyTorch",
-    "cupy": "CuPy",
-    "jax": "JAX",
-    "numba.cuda": "Numba",
-    "dlib": "dlib",
-    "tensorflow": "TensorFlow",
-    "onnxruntime": "ONNX Runtime",
-    "ctranslate2": "CTranslate2",
-    "tensorrt": "TensorRT",
-    "rmm": "RMM",
-    "pycuda": "PyCUDA",
-    "cuda.bindings.driver": "cuda-bindings",
-}
+# Importing one of these may load the driver. Each lies in a package that is named above.
+_MODULES = (
+    "torch", "cupy", "jax", "numba.cuda", "dlib", "tensorflow", "onnxruntime", "ctranslate2", "tensorrt",
+    "rmm", "pycuda", "cuda.bindings.driver",
+)  # fmt: skip
 
 
 def library_name(caller: str) -> str:
@@ -54,7 +46,7 @@ def library_name(caller: str) -> str:
 
 def imported_libraries() -> list[str]:
     """The well-known libraries that have been imported, and may use a GPU."""
-    names = [name for module, name in _MODULES.items() if sys.modules.get(module) is not None]
+    names = [_NAMES[module.partition(".")[0]] for module in _MODULES if sys.modules.get(module) is not None]
     if getattr(sys.modules.get("torch.version"), "cuda", "") is None:
         names.remove("PyTorch")  # It was built for the CPU.
     return names

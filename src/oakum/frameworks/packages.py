@@ -37,15 +37,11 @@ def installed() -> list[Package]:
     ]
 
 
-def cupy_for(driver_version: int) -> str:
-    """The requirement that installs CuPy, with the CUDA libraries that it needs, for such a driver."""
-    return f"cupy-cuda{min(driver_version // 1000, 13)}x[ctk]"
-
-
 def advice(packages: list[Package], driver_version: int) -> list[str]:
     """What to change so that the packages can use a GPU whose driver is ``driver_version``, such as 13000."""
     major = driver_version // 1000
-    install_cupy = f'pip install "{cupy_for(driver_version)}"'
+    newest = min(major, 13)  # The last for which the builds below are known to exist.
+    install_cupy = f'pip install "cupy-cuda{newest}x[ctk]"'
     cupys = [package.name for package in packages if package.framework == "CuPy"]
     found = []
     if not cupys:
@@ -65,5 +61,5 @@ def advice(packages: list[Package], driver_version: int) -> list[str]:
         if version.endswith("+cpu") or name.endswith("-cpu"):
             found.append(f"{name} {version} is built for the CPU only. Install {framework}'s CUDA build.")
     if [package.name for package in packages if package.framework == "JAX"] == ["jax"]:
-        found.append(f'JAX has no CUDA plugin. Run: pip install "jax[cuda{min(major, 13)}]"')
+        found.append(f'JAX has no CUDA plugin. Run: pip install "jax[cuda{newest}]"')
     return found

@@ -35,13 +35,13 @@ def install(*, adopt: bool = False, **settings: object) -> None:
         raise ValueError(f"adopt must be True or False, not {adopt!r}.")
     demands.check(settings)
     spills = demands.spills(settings)
-    outcome = _native.take_charge(False)
+    outcome = _native.take_charge(adopt=False)
     if outcome == "too_late":
         _refuse_what_needs_the_front(adopt, spills, settings)
     configure(None, settings)
     if outcome == "done" and (adopt or spills):  # Last, since it cannot be undone.
         notices.listen()
-        _native.take_charge(True)
+        _native.take_charge(adopt=True)
     route_cupy(_native.allocate_at, _native.begin_capture, _empty_former_pool)
     for index in _native.active_gpus():
         _empty_former_pool(index)

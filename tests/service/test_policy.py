@@ -135,6 +135,26 @@ def test_a_worker_that_keeps_memory_after_running_out_is_replaced():
 
 @isolated
 @tidy
+def test_a_worker_is_not_replaced_for_what_another_process_takes_while_it_runs_out(tmp_path):
+    events, gate = quietly(), Gate(tmp_path)
+
+    def wait_and_fail():
+        gate.hold()
+        die("out_of_memory")
+
+    with oakum.Service(call) as service, oakum.Service(call) as neighbour:
+        worker, failing = service(os.getpid), service.submit(wait_and_fail)
+        gate.await_arrivals()
+        neighbour(lambda: setattr(models, "held", oakum.allocate(40 * MIB)))
+        gate.open()
+        with raises(oakum.OutOfMemory):
+            failing.result(LONG)
+        assert service(os.getpid) == worker
+    assert "restart" not in [event.kind for event in events]
+
+
+@isolated
+@tidy
 def test_a_standby_is_not_failed_by_the_memory_that_its_predecessor_still_holds():
     quietly()
 

@@ -154,7 +154,7 @@ class Ladder:
         crowded = self._seated.crowded
         # From here on counts for the next attempt: a call that ends before it begins leaves a cache.
         scheduler.note_company(self._seated, device)
-        released = leftovers.tidy(device, None if thorough else self._before)
+        released = leftovers.tidy(device, collect=thorough or leftovers.has_grown(device, self._before))
         crowded = crowded or self._seated.crowded
         self._tidied = True
         # Other calls' memory would look like a leak, so the verdict waits until this one has failed alone.
@@ -178,7 +178,7 @@ class Ladder:
         self._alarm.daemon = True
         self._alarm.start()
         scheduler.note_company(self._call, self._device)
-        leftovers.tidy(self._device, None)  # The others have left caches of their own.
+        leftovers.tidy(self._device)  # The others have left caches of their own.
         return True
 
     def _announce(self, kind: str, failure: Failure, **details: object) -> None:

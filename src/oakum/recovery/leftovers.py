@@ -44,17 +44,26 @@ def room(device: Device) -> int:
     return free if limit is None else max(0, min(free, limit - caches.live_bytes(device._ordinal)))
 
 
-def tidy(device: Device, before: int | None) -> int:
+def tidy(device: Device, *, collect: bool = True) -> int:
     """Empties every cache, and returns the bytes released.
 
-    Collecting garbage takes a tenth of a second in a large program, so it is skipped if the device holds no
-    more than ``before``.
+    Collecting garbage takes a tenth of a second in a large program. Skip it if nothing more is held.
     """
     with caches.visiting(device._ordinal):
         frameworks.clear_pending_error()
-        if before is None or device.type == "cpu" or caches.held_bytes(device._ordinal) > before:
+        if collect:
             gc.collect()
     return caches.empty_cache(device._ordinal)
+
+
+def has_grown(device: Device, before: int | None) -> bool:
+    """Whether the device may hold more than ``before``."""
+    return before is None or device.type == "cpu" or caches.held_bytes(device._ordinal) > before
+
+
+def is_worth_reclaiming(device: Device, kept: int) -> bool:
+    """Libraries load kernels and make workspaces on first use, which no rebuilding would undo."""
+    return kept > max(1 << 20, min(total_memory(device) // 256, (room(device) + kept) // 8))
 
 
 def drop_keepers(device: Device, since: int, before: int | None) -> tuple[list[str], int]:
@@ -67,8 +76,7 @@ def drop_keepers(device: Device, since: int, before: int | None) -> tuple[list[s
     if before is None or not copies.used_since(since, device):
         return [], 0
     kept = caches.held_bytes(device._ordinal) - before
-    # Libraries load kernels and make workspaces on first use, which no rebuilding would undo.
-    if kept <= max(1 << 20, min(total_memory(device) // 256, (room(device) + kept) // 8)):
+    if not is_worth_reclaiming(device, kept):
         return [], 0
     names = copies.drop_used_since(since, device)
     caches.empty_cache(device._ordinal)

@@ -10,7 +10,7 @@ from oakum.core.errors import OakumError, OutOfMemory
 from oakum.core.events import Event, on_event
 from oakum.devices.device import Device, set_default, total_memory, use
 from oakum.frameworks import forking
-from oakum.memory import caches
+from oakum.memory import caches, counted
 from oakum.memory.install import install
 from oakum.memory.settings import configure
 from oakum.recovery import leftovers
@@ -90,21 +90,23 @@ class Tenancy:
     def take_reading(self, now: int) -> None:
         # While contexts come and go the figure would be wrong, and the driver slow to give it.
         if now - self._read_at > _READING_LASTS_NS and not (self._board[UNSETTLED] and self._read_at):
-            self._held, self._read_at = caches.held_bytes(self.device._ordinal), now
+            self._held, self._read_at = self._holding(), now
 
     def kept_memory(self) -> int:
         """The bytes that running out of memory has left held, or 0 if they are too few to matter."""
         self.ran_out = False
         if not self.is_gpu:
             return 0
-        leftovers.tidy(self.device, self._held)
-        held = caches.held_bytes(self.device._ordinal)
+        leftovers.tidy(self.device, collect=self._holding() > self._held)
+        held = self._holding()
         # Summed, so that a slow leak is caught too.
         self._kept, self._held = max(0, self._kept + held - self._held), held
-        room = leftovers.room(self.device) + self._kept
-        return (
-            self._kept if self._kept > max(1 << 20, min(total_memory(self.device) // 256, room // 8)) else 0
-        )
+        return self._kept if leftovers.is_worth_reclaiming(self.device, self._kept) else 0
+
+    def _holding(self) -> int:
+        """The card's figure also moves with other processes, so it serves only if libraries go uncounted."""
+        measure = caches.live_bytes if counted.binds_libraries() else caches.held_bytes
+        return measure(self.device._ordinal)
 
     def _notice(self, event: Event) -> None:
         self.ran_out = self.ran_out or event.reason == Fault.out_of_memory

@@ -36,6 +36,7 @@ class Gauges:
         # Left alone, glibc raises this threshold and then keeps megabytes of freed memory for each thread.
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _SMALLEST_MAPPED)
         os.environ["MALLOC_MMAP_THRESHOLD_"] = str(_SMALLEST_MAPPED)
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # Or a template has more threads until its first fork.
         # By card, since NVML may know our processes by other pids, and lays shared weights on none of them.
         self._cards = [card.uuid for card in machine.describe().cards]
         self._free_at_first = self._free()

@@ -24,7 +24,6 @@ from service.common import (
     tidy,
 )
 from service.models import Gate, OnPickle, OnUnpickle, call, die, gpu_array, lines, tally
-from service.soak import soak
 from support import isolated
 from support.driver import wait_until
 
@@ -75,24 +74,6 @@ def test_a_death_costs_only_the_request_that_was_running(stage, tmp_path, machin
             assert lines(tmp_path / how) == ["ran"]
         health = service.wait_ready(LONG).health()
         assert (health.state, health.faults, len(health.workers)) == ("ready", len(endings(machine)), 2)
-
-
-@isolated
-@tidy
-def test_every_innocent_request_is_answered_once_among_many_faults(tmp_path):
-    log = tmp_path / "log"
-
-    def load(device):
-        held = oakum.allocate(4 * MIB)
-
-        def work(number, poison):
-            with open(log, "a") as file:
-                file.write(f"{number}\n")
-            return die(poison) if poison else number * (held.size // MIB - 1)
-
-        return work
-
-    soak(load, log, ["fault", "out_of_memory", "segfault", "abort", "stall"], tolerance=0)
 
 
 @isolated

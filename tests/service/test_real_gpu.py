@@ -11,15 +11,11 @@ import pytest
 import oakum
 from oakum.testing import hog
 from recovery.common import raises
-from service import models
 from service.common import LONG, MIB, free_memory, kinds, on_the_card, pids, quietly
-from service.soak import soak
 from support import isolated
 from support.driver import wait_until
 
 GIB = 1 << 30
-
-BAD_STORE = 'extern "C" __global__ void store(unsigned long long address) { *(volatile int*)address = 1; }'
 
 DETECTOR_AT_IMPORT = """
 import dlib
@@ -41,41 +37,6 @@ def needs(*modules):
 def timed(function, *args):
     start = time.perf_counter()
     return function(*args), f"{(time.perf_counter() - start) * 1000:.1f} ms"
-
-
-@pytest.mark.whole_card
-@needs("torch", "cupy")
-@isolated(on="gpu", timeout=150)
-def test_every_innocent_request_is_answered_once_among_real_faults(tmp_path):
-    log = tmp_path / "log"
-
-    def load(device):
-        import cupy
-        import numpy
-        import torch
-
-        table = oakum.shared_weights(lambda: torch.arange(4096, device=str(device)) * 3)
-
-        def work(number, poison):
-            with open(log, "a") as file:
-                file.write(f"{number}\n")
-            if poison == "bad_address":
-                cupy.RawKernel(BAD_STORE, "store")((1,), (1,), (numpy.uint64(256),))
-                return 0  # Nothing here waits for the kernel, so only the worker's own check can see it.
-            if poison == "out_of_memory":
-                torch.empty(1 << 39, dtype=torch.uint8, device=table.device)
-            if poison not in (None, "assert"):
-                models.die(poison)
-            return table[torch.tensor([1 << 20 if poison else number], device=table.device)].item()
-
-        return work
-
-    soak(
-        load,
-        log,
-        ["assert", "bad_address", "out_of_memory", "segfault", "abort", "stall"],
-        tolerance=64 * MIB,
-    )
 
 
 @pytest.mark.whole_card

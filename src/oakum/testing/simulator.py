@@ -12,6 +12,18 @@ from typing import Self
 
 from oakum.core.errors import Unavailable
 
+__all__ = [
+    "Gate",
+    "calls",
+    "clear_failures",
+    "fail",
+    "hold",
+    "kill_context",
+    "live",
+    "release_all",
+    "waiters",
+]
+
 OUT_OF_MEMORY = 2
 ILLEGAL_ADDRESS = 700
 
@@ -59,6 +71,7 @@ class Gate:
     number: int
 
     def release(self) -> None:
+        """Lets the work that was held back run."""
         _controls().oakum_sim_release(self.number)
 
     def __enter__(self) -> Self:

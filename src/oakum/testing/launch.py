@@ -10,6 +10,8 @@ from oakum.core import memfd
 from oakum.core.errors import Unavailable
 from oakum.core.sizes import format_size, parse_size
 
+__all__ = ["simulated_environment"]
+
 DRIVERS = {
     "old": "CUDA 12.2, no context fence",
     "oldest": "CUDA 12.0, no host pages either",

@@ -68,20 +68,44 @@ def connect_devices(
 
 @final
 class Buffer:
+    """Memory from ``allocate``. Array libraries see it, without a copy, as a row of bytes.
+
+    It offers DLPack, and the CUDA array interface on a GPU or the buffer protocol on the host.
+    """
+
     @property
-    def ptr(self) -> int: ...
+    def ptr(self) -> int:
+        """Its address, which is 0 for a size of 0."""
+
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """The bytes that were asked for."""
+
     @property
-    def device(self) -> Device: ...
+    def device(self) -> Device:
+        """The device whose pool it came from."""
+
     @property
-    def pinned(self) -> bool: ...
+    def pinned(self) -> bool:
+        """Whether it is page-locked host memory."""
+
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]: ...
-    def free(self) -> None: ...
-    def record_stream(self, stream: object) -> None: ...
-    def write(self, data: object, offset: int = 0) -> None: ...
-    def read(self, size: int | None = None, offset: int = 0) -> bytes: ...
+    def free(self) -> None:
+        """Gives the memory back now, or once other libraries' views of it have gone.
+
+        Any later use, or a second ``free``, raises ``ValueError``.
+        """
+
+    def record_stream(self, stream: object) -> None:
+        """Declares that ``stream`` uses it too, so that its reuse waits for that work."""
+
+    def write(self, data: object, offset: int = 0) -> None:
+        """Copies in bytes or a host array, after the queued work."""
+
+    def read(self, size: int | None = None, offset: int = 0) -> bytes:
+        """Copies out ``size`` bytes, by default all the rest, after the queued work."""
+
     def __dlpack__(
         self,
         *,
@@ -95,7 +119,16 @@ class Buffer:
 
 def allocate(
     size: int | str, device: object = None, *, stream: object = None, pinned: bool = False
-) -> Buffer: ...
+) -> Buffer:
+    """A ``Buffer`` of ``size`` bytes from the device's pool, freed when the last reference to it goes::
+
+        scratch = oakum.allocate("64MiB", stream=stream)
+
+    Its contents are arbitrary. It is ready for work on ``stream``, by default CUDA's legacy stream. With
+    ``pinned`` it is page-locked host memory, for fast copies to and from that GPU. It raises ``OutOfMemory``
+    if the block does not fit now, and ``TooLarge`` if it never will.
+    """
+
 def allocate_at(size: int, index: int, stream: int) -> Buffer:
     """``allocate`` with nothing to resolve, for a framework's allocator hook."""
 

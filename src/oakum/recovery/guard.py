@@ -170,6 +170,10 @@ def guard(
     ``split``: the parameters that hold a batch.
     ``result_device``: where to move the result.
     ``retry``: False never runs a call twice.
+
+    The guarded function also has ``await f.acall(...)``, which makes the call in another thread, and
+    ``f.stats()``, a frozen record of ``gpu_calls``, ``cpu_calls``, ``failures``, ``retries``, ``splits``,
+    ``running`` and ``waiting``.
     """
     refuse_unknown(unknown)
     policy = read_policy(

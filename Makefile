@@ -46,7 +46,7 @@ test-native: $(VENV)/tools.done
 # Too heavy for `make test`.
 test-ray: $(VENV)/ray.done
 	$(INSTALL) pytest pytest-timeout
-	TEST_RAY=1 $(OFFLINE) "$(BIN)/python" -m pytest tests/ray_cluster $(ARGS)
+	TEST_RAY=1 $(OFFLINE) "$(BIN)/python" -m pytest tests/ray_cluster tests/docs -k ray $(ARGS)
 
 benchmark-ray: $(VENV)/ray.done
 	$(OFFLINE) "$(BIN)/python" -m benchmarks.ray_serve $(ARGS)

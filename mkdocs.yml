@@ -31,15 +31,20 @@ plugins:
           paths: [src]
           options:
             allow_inspection: false  # Read from the source, so that nothing has to be compiled.
-            docstring_section_style: list
+            docstring_style: null
+            extensions: [docs/site/docstrings.py]
             filters: ["!^_"]
             heading_level: 3
             inherited_members: true
+            line_length: 90
             members_order: source
             merge_init_into_class: true
+            overloads_only: true
             separate_signature: true
             show_bases: false
+            show_labels: false
             show_root_heading: true
+            show_signature_annotations: true
             show_source: false
 
 nav:
@@ -57,7 +62,13 @@ nav:
       - timeline.md
       - testing.md
   - Reference:
+      - troubleshooting.md
+      - settings.md
+      - cli.md
+      - events.md
+      - api.md
       - c-api.md
   - Background:
       - performance.md
+      - alternatives.md
       - architecture.md

@@ -24,6 +24,7 @@ class Fault(enum.StrEnum):
     suspect = "suspect"
     """A CUDA error that a dead context can cause, and so can a harmless mistake."""
     other = "other"
+    """Not a matter of memory or of CUDA."""
 
 
 _GRAVEST_FIRST = (Fault.context_lost, Fault.host_memory, Fault.out_of_memory, Fault.suspect, Fault.other)

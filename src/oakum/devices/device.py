@@ -56,7 +56,9 @@ class Device(str):
     __slots__ = ("__weakref__", "_ordinal", "index", "type")
 
     type: Literal["cpu", "cuda"]
+    """The kind of device, as PyTorch names it."""
     index: int  # type: ignore[assignment]
+    """A GPU's place in CUDA's order, and 0 for the CPU."""
     #: How the lower layers name it: the GPU's index, or ``CPU``.
     _ordinal: int
 

@@ -37,8 +37,11 @@ class Health:
     ok: bool
     """True when ready, degraded or asleep."""
     workers: tuple[WorkerHealth, ...]
+    """Each loaded worker's ``pid``, ``device`` and ``role``, which is ``active`` or ``standby``."""
     queued: int
+    """Requests that are waiting now."""
     running: int
+    """Requests that are running now."""
     completed: int
     """Requests that returned."""
     failed: int
@@ -48,11 +51,15 @@ class Health:
     restarts: int
     """Workers that were replaced, for any reason."""
     retries: int
+    """Attempts that were made again."""
     splits: int
+    """Times that a batch was halved."""
     fallbacks: int
+    """Requests that were sent to the CPU."""
     shared_bytes: int
     """The size of the shared weights, over all devices."""
     last_fault: LastFault | None
+    """Its ``kind``, ``time``, ``device`` and ``message``."""
 
 
 def without_workers(state: str, last_fault: LastFault | None = None) -> Health:

@@ -3,12 +3,16 @@
 import contextlib
 import os
 import re
+import time
 
 import psutil
 
 import oakum
 from benchmarks.soak.audit import Spell
 from benchmarks.soak.lanes import wait_until
+
+# What looking for a victim raises if it has died first.
+_GONE = (IndexError, psutil.NoSuchProcess, ProcessLookupError)
 
 
 class Assassin:
@@ -19,9 +23,11 @@ class Assassin:
         self._name, self._service, self._restart = name, service, restart
         self._killed = set()
         self._leaderless = Spell()
+        self._leader = None
 
     def scenes(self):
-        return [self.active, self.standby, self.loading, self.template, self.supervisor, self.restart]
+        one = [self.active, self.standby, self.loading, self.template, self.supervisor]
+        return [*one, self.restart, self.volley]
 
     def excuse(self):
         """Killing a worker explains one ``WorkerDied``, which must name its pid."""
@@ -54,14 +60,14 @@ class Assassin:
             supervisor = self._supervisor()
             known = set(supervisor.children())
             self._strike(self._workers("standby")[0])
-            return (wait_until(lambda: list(set(supervisor.children()) - known), 5) or [])[0]
+            return wait_until(lambda: next(iter(set(supervisor.children()) - known), None), 5)
 
         self._kill("loading", successor)
 
     def template(self, chance):
-        # It leads a session. A worker that has just been forked has its name, but does not.
-        def leader():
-            return [each for each in self._supervisor().children() if os.getsid(each.pid) == each.pid][0]  # noqa: RUF015
+        def leader():  # A worker that has just been forked has the template's name, but leads no session.
+            children = self._supervisor().children()
+            return next((child for child in children if os.getsid(child.pid) == child.pid), None)
 
         self._kill("template", leader)
 
@@ -79,11 +85,25 @@ class Assassin:
         self._service.wait_ready(self._patience)
         self._audit.fault(f"{self._name}.restart")
 
+    def volley(self, chance):
+        """The second blow lands while the service is recovering from the first."""
+        self._service.wait_ready(self._patience)
+        self.strike_blindly(chance)
+        time.sleep(chance.uniform(0, 0.3))
+        self.strike_blindly(chance)
+        self._audit.fault(f"{self._name}.volley")
+        self._service.wait_ready(self._patience)
+
+    def strike_blindly(self, chance):
+        """Any child of the supervisor, whatever it is doing."""
+        with contextlib.suppress(*_GONE):
+            self._strike(chance.choice(self._supervisor().children()))
+
     def _kill(self, role, find):
         def attempt():
             self._service.wait_ready(self._patience)
-            with contextlib.suppress(IndexError, psutil.NoSuchProcess, ProcessLookupError):  # It died first.
-                return self._strike(find())
+            with contextlib.suppress(*_GONE):
+                return (victim := find()) and self._strike(victim)
 
         victim = wait_until(attempt, self._patience)
         self._audit.require(victim, f"{self._name} had no {role} process to kill.")
@@ -108,7 +128,10 @@ class Assassin:
         return [psutil.Process(pid) for pid in self._pids(role)]
 
     def _supervisor(self):
-        parent = self._workers()[0].parent()
-        if parent is None or parent.name() != "oakum-super":
-            raise ProcessLookupError
-        return parent
+        """It is found through a worker, and remembered for when there is none."""
+        if self._leader is None or not self._leader.is_running():
+            parent = self._workers()[0].parent()
+            if parent is None or parent.name() != "oakum-super":
+                raise ProcessLookupError
+            self._leader = parent
+        return self._leader

@@ -10,7 +10,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+import oakum
+
 _MOST_PROBLEMS_KEPT = 20
+
+
+def no_excuse(error):
+    return None
 
 
 @dataclass(eq=False)
@@ -22,7 +28,7 @@ class Entry:
     answer: object = None
     raises: type[BaseException] | None = None
     word: str = ""
-    excuse: Callable[[BaseException], str | None] = lambda error: None
+    excuse: Callable[[BaseException], str | None] = no_excuse
     """Names the injected fault, if any, that explains another error."""
     is_logged: bool = False
     """Whether a worker logs each run of it."""
@@ -68,7 +74,7 @@ class Audit:
                 self.excused[cause] += 1
         else:
             self.problem("unexplained", f"{_name(entry)} raised:\n{describe(error)}")
-        self._end(entry, "failed")
+        self._end(entry, "refused" if isinstance(error, oakum.Busy) else "failed")
 
     def cancelled(self, entry):
         self.fault(entry.kind)
@@ -97,7 +103,9 @@ class Audit:
         for ticket, entry in entries.items():
             if entry.outcome is None:
                 self.problem("lost", f"{_name(entry)} got no answer and no error.")
-            if runs[ticket] > 1:
+            if entry.outcome == "refused" and runs[ticket]:
+                self.problem("wrong", f"{_name(entry)} raised Busy, and ran all the same.")
+            elif runs[ticket] > 1:
                 self.problem("duplicated", f"{_name(entry)} ran {runs[ticket]} times.")
             elif entry.is_logged and entry.outcome == "answered" and not runs[ticket]:
                 self.problem("wrong", f"{_name(entry)} was answered without having run.")

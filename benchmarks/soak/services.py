@@ -5,6 +5,8 @@ import random
 import signal
 import subprocess
 import sys
+import threading
+import time
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from benchmarks.soak.machine import MIB, is_simulated
 from benchmarks.soak.traffic import Traffic
 
 _ROOT = Path(__file__).parents[2]
+_IDLE = 0.25
 _WARM_UP = [model.WARM_UP, [0], None]
 
 
@@ -23,7 +26,7 @@ def _settings(stage, engine):
     return {
         "workers": 2,
         "standby": 1,
-        "idle": 0.25,
+        "idle": _IDLE,
         "timeout": stage.patience,
         "limit": 32 * MIB if is_simulated() else 512 * MIB,
         "preload": engines.ENGINES[engine].module,
@@ -36,17 +39,45 @@ class _Embattled(Part):
     def __init__(self, stage, service, limit, restart):
         self._stage, self._service, self._limit = stage, service, limit
         self._assassin = Assassin(stage, self.name, service, restart)
-        self._traffic = Traffic(stage, self.name, service, self._assassin.excuse)
+        self._traffic = self._traffic_through(service)
+        self._is_open = threading.Event()
+        self._is_open.set()
 
     def lanes(self):
+        blows = [*self._assassin.scenes(), self._lull]
+        lanes = {
+            name: ([partial(self._unless_lulled, scene) for scene in scenes], pause)
+            for name, (scenes, pause) in self._callers().items()
+        }
+        return lanes | {"assassin": (blows, 0.3 if is_simulated() else 1.5)}
+
+    def _callers(self):
         traffic = self._traffic
         return {
             "first": (traffic.honest(), 0.002),
             "second": (traffic.honest() + traffic.harmless(), 0.002),
             "large": ([traffic.frame] * 3 + traffic.exhausting(self._limit), 0.05),
             "fatal": (traffic.fatal(), 0.15 if is_simulated() else 0.6),
-            "assassin": (self._assassin.scenes(), 0.3 if is_simulated() else 1.5),
         }
+
+    def _traffic_through(self, service):
+        return Traffic(self._stage, self.name, service, self._assassin.excuse)
+
+    def _unless_lulled(self, scene, chance):
+        self._is_open.wait()
+        scene(chance)
+
+    def _lull(self, chance):
+        """Requests come back, and a process may be killed, just as the service is falling asleep."""
+        self._is_open.clear()
+        try:
+            wait_until(lambda: not self._service.health().running, self._stage.patience)
+            time.sleep(_IDLE + chance.uniform(-0.02, 0.05))
+            if chance.random() < 0.5:
+                self._assassin.strike_blindly(chance)
+        finally:
+            self._is_open.set()
+        self._stage.audit.fault(f"{self.name}.lull")
 
     def wait_ready(self):
         self._service.wait_ready(self._stage.patience)
@@ -98,6 +129,17 @@ class Served(_Embattled):
             )
         restart = partial(self._server.send_signal, signal.SIGHUP)
         super().__init__(stage, oakum.connect(path), settings["limit"], restart)
+        self._path = path
+
+    def _callers(self):
+        return super()._callers() | {"visitors": ([self._visit], 0.1)}
+
+    def _visit(self, chance):
+        """A client of its own, which competes with the lasting one for the workers, and then leaves."""
+        with oakum.connect(self._path) as client:
+            traffic = self._traffic_through(client)
+            for scene in chance.choices([*traffic.honest(), *traffic.harmless(), traffic.frame], k=12):
+                scene(chance)
 
     def close(self):
         super().close()
@@ -120,11 +162,20 @@ class Steady(Part):
         load = partial(model.Model, stage.log.path, engine)
         self._stage = stage
         self._service = oakum.Service(load, warmup=(_WARM_UP,), preload=engines.ENGINES[engine].module)
-        self._traffic = Traffic(stage, self.name, self._service, lambda: lambda error: None)
+        self._traffic = Traffic(stage, self.name, self._service)
 
     def lanes(self):
         traffic = self._traffic
-        return {"first": (traffic.honest() + traffic.harmless(), 0.002), "large": ([traffic.frame], 0.05)}
+        return {
+            "first": (traffic.honest() + traffic.harmless(), 0.002),
+            "large": ([traffic.frame], 0.05),
+            "passing": ([self._pass_by], 2),
+        }
+
+    def _pass_by(self, chance):
+        """A service that lives for one burst of requests."""
+        with oakum.Service(partial(model.Model, self._stage.log.path, "copies")) as service:
+            Traffic(self._stage, self.name, service).burst(chance)
 
     def wait_ready(self):
         self._service.wait_ready(self._stage.patience)

@@ -11,6 +11,7 @@ import numpy as np
 
 import oakum
 from benchmarks.soak import engines
+from benchmarks.soak.audit import no_excuse
 from benchmarks.soak.machine import KIB, MIB, is_simulated
 from benchmarks.soak.model import Refused
 
@@ -40,7 +41,7 @@ _LARGEST_FRAME = 6 * MIB
 class Traffic:
     """``excuse()`` gives a request's ``Entry.excuse``, as of the moment that it is made."""
 
-    def __init__(self, stage, name, service, excuse):
+    def __init__(self, stage, name, service, excuse=lambda: no_excuse):
         self._audit, self._patience = stage.audit, stage.patience
         self._name, self._service, self._excuse = name, service, excuse
 
@@ -55,7 +56,7 @@ class Traffic:
         ]
 
     def harmless(self):
-        return [self.unpicklable_argument, *(partial(self.poison, name) for name in HARMLESS)]
+        return [self.impatient, self.unpicklable_argument, *(partial(self.poison, name) for name in HARMLESS)]
 
     def exhausting(self, limit):
         poisons = EXHAUSTING | SIMULATED if is_simulated() else EXHAUSTING
@@ -128,6 +129,12 @@ class Traffic:
             if future.cancel():
                 self._audit.cancelled(entry)
         self._collect([(entry, future) for entry, future in sent if not future.cancelled()])
+
+    def impatient(self, chance):
+        entry, request = self._request("impatient", chance)
+        otherwise = entry.excuse
+        entry.excuse = lambda error: "it would not wait" if type(error) is oakum.Busy else otherwise(error)
+        self._audit.watch(entry, self._service.options(wait=chance.choice([0, 0.002, 0.02])), request)
 
     def unpicklable_argument(self, chance):
         entry = self._begin("unpicklable_argument", raises=TypeError, word="pickle")

@@ -3,6 +3,7 @@
 So the same links work in the repository and in the site, and strict mode checks them all.
 """
 
+import json
 import os
 import re
 from pathlib import Path
@@ -42,7 +43,16 @@ def _address(path):
 def _markdown(path):
     if path.suffix == ".md":
         return _relinked(path.read_text(), path)
-    return f"# {path.relative_to(ROOT)}\n\n````{path.suffix.lstrip('.')}\n{path.read_text()}````\n"
+    if path.suffix == ".ipynb":
+        cells = [
+            (cell["cell_type"], "".join(cell["source"])) for cell in json.loads(path.read_text())["cells"]
+        ]
+        return "\n\n".join(_fenced("python", text) if kind == "code" else text for kind, text in cells)
+    return f"# {path.relative_to(ROOT)}\n\n{_fenced(path.suffix.lstrip('.'), path.read_text())}"
+
+
+def _fenced(language, code):
+    return f"````{language}\n{code.rstrip()}\n````"
 
 
 def _relinked(markdown, source):

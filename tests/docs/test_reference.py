@@ -11,6 +11,7 @@ import oakum
 from docs import manual
 from docs.manual import ROOT, first_column, quoted, rows, section, sources, text
 from oakum.service.settings import OPTIONS
+from oakum.testing.launch import DRIVERS
 
 PUBLIC_MODULES = {
     "oakum": "__init__.py",
@@ -108,6 +109,10 @@ def test_the_command_line_page_has_exactly_the_commands_and_their_flags(capsys):
     }
     documented["serve"] |= {f"--{name.replace('_', '-')}" for name in {*OPTIONS} - {"cost", "result_device"}}
     assert documented == flags
+
+
+def test_the_testing_page_has_exactly_the_simulated_drivers():
+    assert set(re.findall(r"^\| `--driver ([\w-]+)`", text("docs/testing.md"), re.M)) == set(DRIVERS)
 
 
 def test_the_events_page_has_exactly_the_kinds():

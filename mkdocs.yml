@@ -69,6 +69,7 @@ nav:
       - api.md
       - c-api.md
   - Background:
+      - platforms.md
       - performance.md
       - alternatives.md
       - architecture.md

@@ -68,6 +68,12 @@ void Context::retain() {
   handle_ = made;
 }
 
+int Context::attribute(int which) {
+  int value = 0;
+  check(api.DeviceGetAttribute(&value, which, device), "cuDeviceGetAttribute");
+  return value;
+}
+
 bool Context::active() const {
   const DriverVisit visit(index);
   unsigned flags = 0;

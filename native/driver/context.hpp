@@ -36,6 +36,8 @@ class Context {
   cu::Context handle();
   // The same, or null where that would be slow.
   cu::Context handle_if_ready() const;
+  // Of the GPU. Call inside a DriverVisit.
+  int attribute(int which);
   // Whether the context exists, whoever made it.
   bool active() const;
   // Counts the contexts that this GPU has had. Events, handles and plain blocks die with theirs.

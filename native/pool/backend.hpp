@@ -17,6 +17,8 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual std::size_t free_bytes() = 0;
+  // What could be had beyond `free`, which free_bytes() gave, at the cost of the system's file cache.
+  virtual std::size_t reclaimable(std::size_t /*free*/) { return 0; }
   // What the limit leaves, after everybody who shares it.
   virtual std::size_t headroom() { return SIZE_MAX; }
 

@@ -22,10 +22,8 @@ GpuBackend::GpuBackend(Context& context, Meter& meter) : context_(context), api_
   const DriverVisit visit(context.index);
   properties_.type = cu::kAllocationTypePinned;
   properties_.location = {cu::kLocationTypeDevice, context.device};
-  int supported = 0;
-  context.check(api_.DeviceGetAttribute(&supported, cu::kAttributeVirtualMemoryManagement, context.device),
-                "cuDeviceGetAttribute");
-  has_pages = supported;
+  has_pages = context.attribute(cu::kAttributeVirtualMemoryManagement);
+  is_integrated_ = context.attribute(cu::kAttributeIntegrated);
   total = context.total;
   page = 2 * kMiB;
   if (has_pages) {
@@ -51,6 +49,11 @@ std::size_t GpuBackend::free_bytes() {
   std::size_t free = 0, whole = 0;
   context_.check(api_.MemGetInfo(&free, &whole), "cuMemGetInfo");
   return free;
+}
+
+// Such a GPU uses the host's memory, and its driver counts the file cache as taken.
+std::size_t GpuBackend::reclaimable(std::size_t free) {
+  return is_integrated_ ? excess(std::min(host_backend()->free_bytes(), total), free) : 0;
 }
 
 std::optional<std::uintptr_t> GpuBackend::allocate(std::size_t size) {

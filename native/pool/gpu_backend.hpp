@@ -13,6 +13,7 @@ class GpuBackend : public Backend {
   GpuBackend(Context& context, Meter& meter);
 
   std::size_t free_bytes() override;
+  std::size_t reclaimable(std::size_t free) override;
   std::size_t headroom() override { return meter_.room(); }
   std::optional<std::uintptr_t> allocate(std::size_t size) override;
   void free(Range range) override;
@@ -38,6 +39,7 @@ class GpuBackend : public Backend {
   bool metered(std::size_t size, const char* name, Call call);
 
   Meter& meter_;
+  bool is_integrated_ = false;
   std::set<int> peers_;
 };
 
@@ -50,6 +52,7 @@ class SpillBackend final : public GpuBackend {
   static bool is_possible(Context& context);
 
   std::size_t free_bytes() override { return on_gpu() + excess(budget, on_host); }
+  std::size_t reclaimable(std::size_t) override { return 0; }
   std::size_t headroom() override { return kUnlimited; }
   std::size_t shorten(std::size_t size) override;
   std::optional<Physical> create(std::size_t size) override;

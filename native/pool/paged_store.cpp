@@ -116,8 +116,10 @@ PagedStore::Step PagedStore::map_site(const Request& request, Claims& site, std:
 
 PagedStore::Room PagedStore::measure_room(std::size_t size, std::size_t most_held) {
   const std::size_t page = supply_.backend.page, held = supply_.held, free = supply_.backend.free_bytes();
+  const std::size_t obtainable = free + supply_.backend.reclaimable(free);
   const std::size_t at_all = round_down(
-      std::min({free, supply_.backend.headroom(), excess(std::min(supply_.limit(), most_held), held)}), page);
+      std::min({obtainable, supply_.backend.headroom(), excess(std::min(supply_.limit(), most_held), held)}),
+      page);
   // By default 5% of what this pool could have, so that a card which others have filled does not make it
   // thrash.
   const auto& reserve = supply_.settings.reserve;

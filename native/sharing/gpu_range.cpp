@@ -49,10 +49,7 @@ std::size_t shareable_page(int index) {
   Context& context = Gpu::at(index).context;
   const DriverVisit visit(index);
   for (const int attribute : {cu::kAttributeVirtualMemoryManagement, cu::kAttributePosixFileDescriptor}) {
-    int supported = 0;
-    context.check(context.api.DeviceGetAttribute(&supported, attribute, context.device),
-                  "cuDeviceGetAttribute");
-    if (!supported) return 0;
+    if (!context.attribute(attribute)) return 0;
   }
   const cu::AllocationProperties properties = shareable_on(context);
   std::size_t page = 0;

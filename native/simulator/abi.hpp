@@ -35,7 +35,6 @@ inline constexpr Result kCapturedEvent = 907;
 inline constexpr Result kStreamCaptureWrongThread = 908;
 
 inline constexpr int kAttributeMultiprocessorCount = 16;
-inline constexpr int kAttributeIntegrated = 18;
 inline constexpr int kAttributePciBusId = 33;
 inline constexpr int kAttributeUnifiedAddressing = 41;
 inline constexpr int kAttributeManagedMemory = 83;

@@ -114,7 +114,8 @@ void free_regions(Card& card) {
 DRIVER_FUNCTION(3020, cuMemGetInfo_v2, std::size_t* free, std::size_t* total) {
   return call(__func__, [&] {
     std::uint64_t used = machine().ledger->used(current_card().slot);
-    give(free, config().memory - std::min(used, config().memory));
+    std::uint64_t left = config().memory - std::min(used, config().memory);
+    give(free, config().integrated ? left / 2 : left);  // The rest plays the file cache, which makes way.
     give(total, config().memory);
   });
 }

@@ -19,7 +19,7 @@ DRIVERS = {
     "no-pools": "no stream-ordered memory",
     "wsl": "no host pages, no export, no sizes of processes",
     "mig": "MIG instances",
-    "integrated": "NVML knows no memory",
+    "integrated": "half of the free memory is file cache, and NVML knows no memory",
     "broken": "fails to start",
 }
 MAX_GPUS = 16

@@ -46,6 +46,10 @@ std::size_t survey(int gpu, bool trim) {
   return idle - driver_pools().counted[gpu];
 }
 
+int device_at(const cu::Location& location) {
+  return location.type == cu::kLocationTypeDevice ? location.id : int{OAKUM_CPU};
+}
+
 // `owner` is called only once the driver has accepted the arguments.
 template <typename Call, typename Owner>
 cu::Result learn_owner(MemoryPool* pool, Call call, Owner owner) {
@@ -108,14 +112,23 @@ cu::Result cuDeviceGetDefaultMemPool(MemoryPool* pool, cu::Device device) {
       pool, [&] { return NEXT(cuDeviceGetDefaultMemPool)(pool, device); }, [&] { return device; });
 }
 
+cu::Result cuMemGetMemPool(MemoryPool* pool, const cu::Location* location, int type) {
+  return learn_owner(
+      pool, [&] { return NEXT(cuMemGetMemPool)(pool, location, type); },
+      [&] { return device_at(*location); });
+}
+
+cu::Result cuMemGetDefaultMemPool(MemoryPool* pool, const cu::Location* location, int type) {
+  return learn_owner(
+      pool, [&] { return NEXT(cuMemGetDefaultMemPool)(pool, location, type); },
+      [&] { return device_at(*location); });
+}
+
 // A pool's properties begin as an allocation's do.
 cu::Result cuMemPoolCreate(MemoryPool* pool, const cu::AllocationProperties* properties) {
   return learn_owner(
       pool, [&] { return NEXT(cuMemPoolCreate)(pool, properties); },
-      [&] {
-        return properties->location.type == cu::kLocationTypeDevice ? properties->location.id
-                                                                    : int{OAKUM_CPU};
-      });
+      [&] { return device_at(properties->location); });
 }
 
 cu::Result cuMemPoolTrimTo(MemoryPool pool, std::size_t kept) {

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/notices.hpp"
-#include "front/hooks.hpp"
+#include "front/driver_pools.hpp"
 
 namespace oakum::front {
 namespace {
@@ -19,12 +19,13 @@ struct Hook {
 };
 
 template <typename Function>
-Hook hook(std::string_view name, Function function, Function per_thread = nullptr, int version = 12000) {
+Hook hook(std::string_view name, Function function, std::type_identity_t<Function> per_thread = nullptr,
+          int version = 12000) {
   return {name, version, reinterpret_cast<void*>(function), reinterpret_cast<void*>(per_thread)};
 }
 
 const Hook kHooks[] = {
-    hook<decltype(&cuGetProcAddress)>("cuGetProcAddress", cuGetProcAddress, nullptr, 11030),
+    hook("cuGetProcAddress", cuGetProcAddress, nullptr, 11030),
     hook("cuGetProcAddress", cuGetProcAddress_v2),
     hook("cuMemAlloc", cuMemAlloc_v2),
     hook("cuMemAllocPitch", cuMemAllocPitch_v2),
@@ -35,6 +36,8 @@ const Hook kHooks[] = {
     hook("cuMemFreeAsync", cuMemFreeAsync, cuMemFreeAsync_ptsz),
     hook("cuDeviceGetMemPool", cuDeviceGetMemPool),
     hook("cuDeviceGetDefaultMemPool", cuDeviceGetDefaultMemPool),
+    hook("cuMemGetMemPool", cuMemGetMemPool, nullptr, 13000),
+    hook("cuMemGetDefaultMemPool", cuMemGetDefaultMemPool, nullptr, 13000),
     hook("cuMemPoolCreate", cuMemPoolCreate),
     hook("cuMemPoolTrimTo", cuMemPoolTrimTo),
     hook("cuMemPoolSetAttribute", cuMemPoolSetAttribute),
@@ -87,7 +90,7 @@ void substitute(const char* name, void** function) {
 void* next_symbol(const char* name) {
   static void* const driver = dlopen(kNextDriver, RTLD_LAZY | RTLD_NOLOAD);
   // A program that links to a function which its driver lacks would not have started without the front.
-  constexpr cu::Result (*kNotSupported)() = [] { return 801; };
+  constexpr cu::Result (*kNotSupported)() = [] { return cu::kNotSupported; };
   void* symbol = dlsym(driver, name);
   return symbol ? symbol : reinterpret_cast<void*>(kNotSupported);
 }

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string.h>
 
+#include <atomic>
 #include <memory>
 
 #include "sharing/copy.hpp"
@@ -91,6 +92,7 @@ void bind_sharing(nb::module_& module) {
                without_gil([&] { copy_bytes({to_device, to}, {from_device, from}, size); });
              });
   module.def("address_of", address_of);
+  module.def("order_memory", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   module.def("announce_writes", announce_writes);
 }
 

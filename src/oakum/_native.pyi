@@ -242,6 +242,9 @@ def shareable_page(index: int, /) -> int:
 def copy_bytes(to_device: int, to: int, from_device: int, source: int, size: int, /) -> None:
     """Copies between addresses and waits for the copy, but not for earlier work on other streams."""
 
+def order_memory() -> None:
+    """Other processes see this thread's earlier writes to shared memory before it reads again."""
+
 def address_of(buffer: object, /) -> int:
     """Where a contiguous buffer starts."""
 

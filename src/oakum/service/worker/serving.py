@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from time import monotonic_ns
 from typing import Any, NoReturn
 
+from oakum._native import order_memory
 from oakum.core.errors import ContextLost, OutOfMemory
 from oakum.service import errors, frames, weights
 from oakum.service.board import (
@@ -105,6 +106,7 @@ class Server:
         board[TICKET] = link.ticket = ticket
         link.reply_socket = link.line if flags & frames.DIRECT else link.back
         self._forwarder.link = link
+        order_memory()  # Or the read could overtake the write, and each side miss the other's.
         if board[DISMISSED]:  # The caller still has the request, and will send it elsewhere.
             self._forwarder.link, board[TICKET] = None, 0
             return

@@ -15,10 +15,12 @@ set(OAKUM_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefi
 if(OAKUM_SANITIZE)
   add_compile_options(-fsanitize=${OAKUM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${OAKUM_SANITIZE})
-  # These builds are for checking, and most of their time would go on headers and the optimiser.
+  set(CMAKE_CXX_FLAGS_RELEASE -O1)  # These builds are for checking.
+endif()
+# Most of a whole build's time would go on reading the same headers. Plain CMake stays quick to rebuild.
+if(OAKUM_SANITIZE OR SKBUILD)
   set(CMAKE_UNITY_BUILD ON)
   set(CMAKE_UNITY_BUILD_BATCH_SIZE 20)
-  set(CMAKE_CXX_FLAGS_RELEASE -O1)
 endif()
 set(OAKUM_WARNINGS -Wall -Wextra -Wshadow)
 

@@ -4,13 +4,17 @@ PYTHON ?= python3
 VENV ?= .venv
 # For example: make example ARGS=~/Pictures, or make test ARGS="-k report"
 ARGS ?=
+# For example: make test-installs PYTHONS="python3.11 python3.15"
+PYTHONS ?= $(PYTHON)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
 INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# The build folder is kept, so only what has changed is compiled again.
+KEEP_BUILD := SKBUILD_BUILD_DIR="build/{wheel_tag}"
 NATIVE := CMakeLists.txt $(shell find native -type f)
 
-.PHONY: example test lint docs test-native test-ray benchmark-ray format clean
+.PHONY: example test lint docs wheel test-wheel test-installs test-native test-ray benchmark-ray format setup clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -39,6 +43,24 @@ format: $(VENV)/lint.done
 	ruff format .
 	$(C_FILES) | xargs -0 clang-format -i
 
+# An sdist and a manylinux wheel, in dist. pyproject.toml says why two libraries are left alone.
+wheel: $(VENV)/wheel.done
+	rm -rf dist
+	$(KEEP_BUILD) "$(BIN)/python" -m build --quiet --no-isolation --sdist --wheel
+	auditwheel repair --exclude liboakum-next.so --exclude libcuda.so.1 --wheel-dir dist dist/*.whl
+	rm dist/*-linux_*.whl
+	twine check --strict dist/*
+
+test-wheel: wheel
+	"$(BIN)/python" -m pytest tests/installs --wheel dist/*.whl --sdist dist/*.tar.gz $(ARGS)
+
+# Each Python gets tools of its own, and compiles Oakum three times.
+test-installs:
+	for python in $(PYTHONS); do \
+		$(MAKE) test-wheel PYTHON="$$python" VENV="build/tools-$$(echo "$$python" | cksum | cut -d' ' -f1)" \
+			ARGS='--every-install $(ARGS)' || exit; \
+	done
+
 test-native: $(VENV)/tools.done
 	$(call sanitize,asan,address$(COMMA)undefined)
 	$(call sanitize,tsan,thread)
@@ -51,18 +73,24 @@ test-ray: $(VENV)/ray.done
 benchmark-ray: $(VENV)/ray.done
 	$(OFFLINE) "$(BIN)/python" -m benchmarks.ray_serve $(ARGS)
 
+# What CI needs, ahead of time.
+setup: $(addprefix $(VENV)/,test.done lint.done docs.done wheel.done)
+
 clean:
-	rm -rf build "$(VENV)"/*.done
+	rm -rf build dist "$(VENV)"/*.done
 
 $(VENV)/tools.done: constraints.txt
 	$(PYTHON) -m venv "$(VENV)"
 	$(INSTALL) cmake nanobind ninja scikit-build-core
 	@touch $@
 
-# The build folder is kept, so only what has changed is compiled again.
+$(VENV)/wheel.done: $(VENV)/tools.done
+	$(INSTALL) auditwheel build patchelf pytest pytest-timeout twine
+	@touch $@
+
 $(VENV)/example.done $(VENV)/test.done $(VENV)/lint.done $(VENV)/docs.done $(VENV)/ray.done: $(VENV)/%.done: \
 		$(VENV)/tools.done pyproject.toml $(NATIVE)
-	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	$(KEEP_BUILD) $(INSTALL) --no-build-isolation --editable ".[$*]"
 	@touch $@
 
 # Runs a command with no network but loopback, since Ray looks up outside addresses as it starts.

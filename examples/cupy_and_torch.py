@@ -1,6 +1,6 @@
-"""Labels photos from eight threads, with CuPy and PyTorch under one memory limit:
+"""Labels photos from four threads, with CuPy and PyTorch under one memory limit:
 
-    oakum run --limit 1GiB --report -- python examples/cupy_and_torch.py ~/Pictures/*.jpg
+    oakum run --limit 2GiB --report -- python examples/cupy_and_torch.py ~/Pictures/*.jpg
 
 CuPy resizes each photo and lends it to a PyTorch model through DLPack, with no copy. When either runs out of
 memory, the guard empties both caches and tries again. A photo that still does not fit goes to NumPy and
@@ -25,6 +25,8 @@ import oakum
 
 MODEL = "microsoft/resnet-50"
 SIDE = 224
+#: PyTorch keeps library handles and a workspace for each thread, and they count towards the limit.
+THREADS = 4
 
 
 class Labeller:
@@ -73,7 +75,7 @@ def main() -> int:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot use the model {options.model!r}: {error}")
 
-    threads, status = ThreadPoolExecutor(8), 0
+    threads, status = ThreadPoolExecutor(THREADS), 0
     try:
         futures = [threads.submit(lambda p: labeller.label(read_rgb(p)), path) for path in options.photos]
         for path, future in zip(options.photos, futures, strict=True):

@@ -1,7 +1,7 @@
 """Embeds every line of a text file, unattended. Run it again after Ctrl-C or a crash, and it continues.
 
 A batch that does not fit on the GPU is split. One that raises, faults or hangs is halved until the line at
-fault is found, and only that line goes without a vector.
+fault is found. Only that line goes without a vector, and the next run tries it again.
 
 Each line gets one row in the SQLite table lines(number, vector, problem). Numbers start at 1, and
 numpy.frombuffer(vector, "float32") reads a vector. The exit status is 1 if a line with text has none.
@@ -100,13 +100,13 @@ def open_results(path: Path, job: str) -> sqlite3.Connection:
 
 
 def embed_the_rest(embed: oakum.Service, text: Path, results: sqlite3.Connection, size: int) -> None:
-    (done,) = results.execute("SELECT count(*) FROM lines").fetchone()
-    lines = itertools.islice(read_lines(text), done, None)
+    done = {number for (number,) in results.execute("SELECT number FROM lines WHERE vector NOT NULL")}
+    lines = (line for line in read_lines(text) if line[0] not in done)
     while batch := list(itertools.islice(lines, size)):
         rows: list[Row] = [(number, None, EMPTY) for number, line in batch if not line]
         rows += embed_lines(embed, [(number, line) for number, line in batch if line])
         with results:  # A batch is saved whole or not at all.
-            results.executemany("INSERT INTO lines VALUES (?, ?, ?)", rows)
+            results.executemany("REPLACE INTO lines VALUES (?, ?, ?)", rows)
 
 
 def main() -> int:
@@ -121,12 +121,15 @@ def main() -> int:
         parser.error(f"--batch must be 1 or more, not {options.batch}")
 
     load = functools.partial(Embedder, options.model)
+    sample = (["A model that cannot embed anything should fail to load, rather than fail every line."],)
     try:
         with options.text.open("rb") as file:
             job = f"{options.model} {hashlib.file_digest(file, 'sha256').hexdigest()}"
         with (
             contextlib.closing(open_results(options.results, job)) as results,
-            oakum.Service(load, split="texts", standby=1, timeout=600, limit=options.limit) as embed,
+            oakum.Service(
+                load, split="texts", standby=1, timeout=600, limit=options.limit, warmup=sample
+            ) as embed,
         ):
             embed_the_rest(embed, options.text, results, options.batch)
             health = embed.health()

@@ -16,9 +16,9 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("transformers") is None
 
 
 def label(folder, photos, **machine):
-    """Runs the example under a limit of 256 MiB, and gives what it said of each photo, by name."""
+    """Runs the example under a limit of 1000 MiB, and gives what it said of each photo, by name."""
     save_colour_model(folder / "model")
-    limited = ["-m", "oakum", "run", "--limit", "256MiB", "--report", "--", sys.executable, EXAMPLE]
+    limited = ["-m", "oakum", "run", "--limit", "1000MiB", "--report", "--", sys.executable, EXAMPLE]
     paths = [str(folder / name) for name in photos]
     done = run_python(
         [*limited, *paths, "--model", str(folder / "model")], env=OFFLINE, check=False, **machine
@@ -48,10 +48,10 @@ def test_on_a_gpu_one_limit_holds_both_libraries_and_a_poster_goes_to_the_cpu(tm
         colour = ("red", "green")[number % 2]
         Image.new("RGB", (512 + 32 * number, 1024), colour).save(tmp_path / f"{number}.bmp")
         expected[f"{number}.bmp"] = f"'{colour}' on cuda:0"
-    Image.new("RGB", (4096, 4096), "red").save(tmp_path / "poster.bmp")  # 192 MiB as floats, before its FFT
+    Image.new("RGB", (6144, 6144), "red").save(tmp_path / "poster.bmp")  # Its FFT holds 432 MiB thrice.
     names = list(expected)
     said, done = label(tmp_path, [*names[:12], "poster.bmp", *names[12:]], real=True)
     assert said == expected | {"poster.bmp": "'red' on cpu"}
     peak = re.search(r"oakum run: peak of ([\d.]+) MiB on .*((?:\n  .*)+)", done.stderr)
-    assert 128 < float(peak[1]) <= 256
+    assert 432 < float(peak[1]) <= 1000
     assert ("CuPy" in peak[2], "PyTorch" in peak[2]) == (True, True)

@@ -8,6 +8,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -58,6 +59,7 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     command = [EXAMPLE, str(text), str(results), "--model", str(tmp_path / "model")]
 
     def has_begun():
+        time.sleep(0.02)  # Opening the file a thousand times a second would slow the job.
         with contextlib.suppress(sqlite3.OperationalError):  # There is no table yet.
             return job.poll() is not None or rows(results)
 

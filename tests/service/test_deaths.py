@@ -225,6 +225,26 @@ def test_a_dead_standby_and_a_dead_template_are_replaced_and_cost_nothing():
     assert sorted(kinds(events)) == [("restart", "template_died"), ("restart", "worker_died")]
 
 
+@pytest.mark.parametrize("kills", [1, 2])
+@isolated(on="none")
+@tidy
+def test_an_import_is_blamed_for_a_killed_template_only_the_second_time(kills, tmp_path):
+    events, gate = quietly(), Gate(tmp_path)
+    (tmp_path / "slow_import.py").write_text(
+        "import os\nfrom service.models import Gate\n"
+        f"Gate({str(tmp_path)!r}).hold()\nimporter = os.getpid()\n"
+    )
+    sys.path.append(str(tmp_path))
+    with oakum.Service(call, preload="slow_import") as service:
+        for count in range(1, kills + 1):
+            os.kill(gate.await_arrivals(count)[-1], signal.SIGKILL)
+        gate.await_arrivals(kills + 1)
+        gate.open()
+        is_preloaded = service(lambda: __import__("slow_import").importer != os.getpid())
+    assert is_preloaded == (kills == 1)
+    assert kinds(events) == [("restart", "template_died"), ("preload", "left_to_workers")][:kills]
+
+
 @isolated(on=("simulator", "none"))
 @tidy
 def test_a_dead_supervisor_costs_only_the_running_requests(tmp_path):

@@ -1,5 +1,6 @@
 """Keeps a template running, with every module imported that is safe to fork with."""
 
+import signal
 import subprocess
 import sys
 import time
@@ -20,7 +21,9 @@ class Nursery:
         self._package: str | None = None
         self._spoiled: str | None = None
         self._imports_due = 0
-        self._has_worked = False
+        self._has_worked = self._was_given_up = False
+        self._killed_during: set[str] = set()
+        """The imports in which a template has been killed from outside, since one last got through them."""
         self.wire: Wire | None = None
         self.deadline: float | None = None
         """When the import in progress counts as hung."""
@@ -63,11 +66,13 @@ class Nursery:
                 if message.package is None:
                     self._imports_due -= 1
                     self._has_worked = True
+                    if not self._imports_due:
+                        self._killed_during.clear()
                 elif self._plan.load_timeout is not None:
                     self.deadline = time.monotonic() + self._plan.load_timeout
 
     def kill(self) -> None:
-        self.deadline = None
+        self.deadline, self._was_given_up = None, True
         if self._process is not None:
             processes.kill_group(self._process.pid)
 
@@ -76,21 +81,24 @@ class Nursery:
         assert self._process is not None
         assert self.wire is not None
         self.listen()
+        is_from_outside = code == -signal.SIGKILL and not self._was_given_up
         self.kill()
         self.wire.close()
         self._process.returncode = code
         package, why, has_worked = self._package, self._spoiled, self._has_worked
         self._process = self.wire = self._package = self._spoiled = None
-        self._imports_due, self._has_worked = 0, False
+        self._imports_due, self._has_worked, self._was_given_up = 0, False, False
         if closing:
             return False
         ending = processes.describe_exit(code)
-        if package is not None:
+        # One kill may be chance, and blaming the import would slow every later worker's start for good.
+        if package is None or (is_from_outside and package not in self._killed_during):
+            self._callers.emit("restart", None, "template_died", ending=ending)
+            self._killed_during.update(filter(None, [package]))
+        else:
             self._unsafe.add(package)
             why = f"its import {why}" if why else f"the template {ending} while importing it"
             self._callers.emit("preload", None, "left_to_workers", module=package, why=why)
-        else:
-            self._callers.emit("restart", None, "template_died", ending=ending)
         if package is None and not has_worked:
             return False
         self.start()

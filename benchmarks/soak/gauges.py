@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import gc
 import os
 import statistics
 from pathlib import Path
@@ -10,7 +9,7 @@ from pathlib import Path
 import psutil
 
 import oakum
-from benchmarks.soak.machine import MIB, is_simulated
+from benchmarks.soak.machine import MIB, drop_caches, is_simulated
 from oakum.devices import machine, nvml
 
 IN_BYTES = ("gpu_memory", "pool_memory", "host_memory", "shared_memory")
@@ -42,9 +41,7 @@ class Gauges:
         self._free_at_first = self._free()
 
     def read(self):
-        gc.collect()
-        oakum.empty_cache()
-        ctypes.CDLL(None).malloc_trim(0)
+        drop_caches()
         pools = [device.memory() for device in oakum.gpus()]
         reading = dict.fromkeys(tolerances(), 0)
         reading["gpu_memory"] = self._free_at_first - self._free()

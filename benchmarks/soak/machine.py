@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import gc
 import importlib.util
 
 import oakum
@@ -27,6 +28,13 @@ def is_simulated():
 
 def has(module):
     return importlib.util.find_spec(module) is not None
+
+
+def drop_caches():
+    """Leaves only what this process could not give back."""
+    gc.collect()
+    oakum.empty_cache()
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import numpy as np
 
 import oakum
 from benchmarks.soak import engines
-from benchmarks.soak.machine import ABSURD, MIB
+from benchmarks.soak.machine import ABSURD, MIB, drop_caches
 from benchmarks.soak.runs import RunLog
 from oakum.testing import fault, simulator, stall
 
@@ -70,6 +70,9 @@ class Model:
             oakum.allocate(ABSURD)
         return self((ticket, rows, None))
 
+    def rest(self):
+        drop_caches()
+
     # Poisons
 
     def _exception(self, ticket):
@@ -91,7 +94,8 @@ class Model:
 
     def _failed_driver_call(self, ticket):
         oakum.empty_cache()
-        simulator.fail("cuMemCreate", error=_UNKNOWN_ERROR)
+        for function in ("cuMemCreate", "cuMemAlloc"):  # Which is used depends on the kind of pool.
+            simulator.fail(function, error=_UNKNOWN_ERROR)
         try:
             oakum.allocate(2 * MIB)
         finally:

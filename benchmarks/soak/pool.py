@@ -15,7 +15,14 @@ from oakum.testing import simulator
 
 _MOST_BLOCKS = 12
 _SMALLEST, _LARGEST = 256, MIB
-_FALLIBLE = ("cuMemCreate", "cuMemMap", "cuMemSetAccess", "cuMemAddressReserve", "cuEventCreate")
+_FALLIBLE = (
+    "cuMemAlloc",
+    "cuMemCreate",
+    "cuMemMap",
+    "cuMemSetAccess",
+    "cuMemAddressReserve",
+    "cuEventCreate",
+)
 _OUT_OF_MEMORY, _UNKNOWN = 2, 999
 
 

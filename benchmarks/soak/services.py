@@ -181,7 +181,7 @@ class Steady(Part):
         self._service.wait_ready(self._stage.patience)
 
     def come_to_rest(self):
-        self._traffic.call(random.Random(0))  # It queues behind any cancelled request that is still running.
+        self._service.method("rest")()  # It queues behind any cancelled request that is still running.
         health = self._service.health()
         is_at_rest = (health.state, health.queued, health.running, health.restarts) == ("ready", 0, 0, 0)
         self._stage.audit.require(is_at_rest, f"{self.name} is not at rest: {health}")

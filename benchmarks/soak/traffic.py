@@ -22,7 +22,7 @@ HARMLESS = {
     "unpicklable_result": (TypeError, "pickle"),
 }
 EXHAUSTING = {"too_large": (oakum.TooLarge, "cuda:"), "out_of_memory": (oakum.OutOfMemory, "cuda:")}
-SIMULATED = {"failed_driver_call": (oakum.OakumError, "cuMemCreate")}
+SIMULATED = {"failed_driver_call": (oakum.OakumError, "999")}
 FATAL = {
     "bad_store": (oakum.ContextLost, "ILLEGAL_ADDRESS"),
     "bad_index": (oakum.ContextLost, "killed the context"),

@@ -73,7 +73,7 @@ def build(source, device):
         )
         if untrained := set(report["missing_keys"]) & set(dict(model.named_parameters())):
             raise ValueError(f"it is not a trained classifier: it has no {min(untrained)}")
-    return prepare, model.to(str(device)).eval()
+    return prepare, model.to(device).eval()
 
 
 @dataclasses.dataclass(frozen=True)

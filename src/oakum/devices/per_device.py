@@ -65,7 +65,7 @@ def per_device(build: Callable[[Device], T]) -> PerDevice[T]:
 
         @oakum.per_device
         def model(device):
-            return load_model().to(str(device))
+            return load_model().to(device)
 
         model()(batch)
 

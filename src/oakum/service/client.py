@@ -21,7 +21,7 @@ class Service(View):
     """Runs a model in worker processes, so that a dead context, a crash or a hang costs one request::
 
         def load(device):
-            model = oakum.shared_weights(lambda: build_model().to(str(device)).eval())
+            model = oakum.shared_weights(lambda: build_model().to(device).eval())
             return lambda batch: model(oakum.to(batch)).argmax(1)
 
         with oakum.Service(load, standby=1, timeout=10) as classify:

@@ -103,7 +103,7 @@ def shared_weights(build: Callable[[], T], name: str | None = None) -> T:
     """The object that ``build()`` returns, built once for each device of a ``Service``. Call it in ``load``::
 
         def load(device):
-            model = oakum.shared_weights(lambda: build_model().to(str(device)).eval())
+            model = oakum.shared_weights(lambda: build_model().to(device).eval())
             return lambda batch: model(oakum.to(batch)).argmax(1)
 
     Its NumPy, CuPy and PyTorch arrays move to read-only memory that outlives every worker, so a new worker

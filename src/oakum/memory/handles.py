@@ -3,7 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from oakum import _native
 from oakum.core.classification import Fault, classify
@@ -19,11 +19,7 @@ def handle(library: str, index: int, stream: object) -> Iterator[int]:
         raise TypeError(f'library must be a name such as "cublas", not {library!r}.')
     if not _native.library_loaded(library) and index != _native.CPU:
         _load(library.strip().lower())
-    loan = _making_room(index, lambda: _native.borrow_handle(library, index, stream))
-    try:
-        yield loan.value
-    finally:
-        loan.give_back()
+    yield from _lend(index, lambda: _native.borrow_handle(library, index, stream))
 
 
 class HandlePool(Generic[T]):
@@ -34,15 +30,19 @@ class HandlePool(Generic[T]):
 
     @contextlib.contextmanager
     def borrow(self, index: int) -> Iterator[T]:
-        loan = _making_room(index, lambda: self._pool.borrow(index))
-        try:
-            yield loan.value
-        finally:
-            loan.give_back()
+        yield from _lend(index, lambda: self._pool.borrow(index))
 
     def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not exiting():
             self._pool.close()
+
+
+def _lend(index: int, borrow: Callable[[], _native.Loan]) -> Iterator[Any]:
+    loan = _making_room(index, borrow)
+    try:
+        yield loan.value
+    finally:
+        loan.give_back()
 
 
 def _making_room(index: int, borrow: Callable[[], _native.Loan]) -> _native.Loan:

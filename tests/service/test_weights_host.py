@@ -12,7 +12,7 @@ import pytest
 
 from oakum.service import weights
 from oakum.service.weights import files, shared_weights
-from oakum.service.weights.store import explain_death
+from oakum.service.weights.hints import explain_death
 from service.weights_rig import MiB, Rig, descriptors, die, never
 from support import isolated
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from oakum.core.counts import whole_number
+from oakum.core.spelling import suggest
 from oakum.devices.device import Device, device
 from oakum.recovery.slots import Slots
 
@@ -35,7 +36,10 @@ class Policy:
 
     def options(self) -> dict[str, Any]:
         """Keywords with which ``guard`` makes the same policy."""
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        return {name: getattr(self, name) for name in OPTIONS}
+
+
+OPTIONS = tuple(field.name for field in fields(Policy))
 
 
 def read_policy(
@@ -71,12 +75,8 @@ def read_policy(
 
 def refuse_unknown(options: Iterable[str]) -> None:
     for name in options:
-        import difflib
-
-        known = [field.name for field in fields(Policy)]
-        close = difflib.get_close_matches(name.lower(), known, 1)
-        way_out = f"Did you mean {close[0]}?" if close else f"Its options are {', '.join(known)}."
-        raise ValueError(f"guard has no option {name!r}. {_ELSEWHERE.get(name, way_out)}")
+        way_out = _ELSEWHERE.get(name) or suggest(name, OPTIONS, f"Its options are {', '.join(OPTIONS)}.")
+        raise ValueError(f"guard has no option {name!r}. {way_out}")
 
 
 def _slots(name: str, value: object) -> Slots | None:

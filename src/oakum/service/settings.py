@@ -1,7 +1,6 @@
 """Checks a service's options, and turns them into what its processes need."""
 
 import dataclasses
-import difflib
 import inspect
 import logging
 import math
@@ -16,14 +15,16 @@ from typing import Any, NamedTuple
 from oakum.core.classification import summarize
 from oakum.core.counts import whole_number
 from oakum.core.sizes import format_size, parse_size
+from oakum.core.spelling import suggest
 from oakum.devices.builders import why_unfit
 from oakum.devices.device import cpu, current, preferred, usable
 from oakum.frameworks import forking
 from oakum.memory.settings import configure
+from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
 from oakum.service.messages import Plan, Recipe, Rules
 
-_GUARD_OPTIONS = ("slots", "fallback", "cpu_slots", "wait", "cost", "split", "result_device", "retry")
+_GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
 _OWN_OPTIONS = "devices workers standby timeout load_timeout idle queue queue_bytes cpu_load preload warmup"
 OPTIONS = (*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS)
@@ -138,11 +139,9 @@ def seconds(name: str, value: object, *, may_be_zero: bool = False) -> float | N
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
-    known = OPTIONS
     for name in options:
-        if name not in known:
-            close = difflib.get_close_matches(name.lower(), known, 1)
-            advice = f"Did you mean {close[0]}?" if close else f"Its settings are {', '.join(known)}."
+        if name not in OPTIONS:
+            advice = suggest(name, OPTIONS, f"Its settings are {', '.join(OPTIONS)}.")
             raise ValueError(f"Service has no setting {name!r}. {advice}")
 
 

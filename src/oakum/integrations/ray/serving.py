@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import difflib
 import inspect
 import json
 import logging
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from oakum.core.errors import Busy, DeadlineExceeded, OakumError, TooLarge, Unavailable
 from oakum.core.sizes import format_size
+from oakum.core.spelling import suggest
 from oakum.integrations.ray.hosting import Blueprint, take_blueprint
 from oakum.service import settings
 from oakum.service.calling import View
@@ -55,9 +55,8 @@ def deployment(
     known = [name for name in inspect.signature(serve.deployment).parameters if not name.startswith("_")]
     for name in options:
         if name not in known:
-            close = difflib.get_close_matches(name.lower(), [*known, *settings.OPTIONS, "num_gpus"], 1)
-            advice = f" Did you mean {close[0]}?" if close else ""
-            raise ValueError(f"Neither Service nor serve.deployment has a setting {name!r}.{advice}")
+            advice = suggest(name, [*known, *settings.OPTIONS, "num_gpus"])
+            raise ValueError(f"Neither Service nor serve.deployment has a setting {name!r}. {advice}".strip())
 
     actor = dict(options.get("ray_actor_options") or {})
     if num_gpus is not None and actor.get("num_gpus", num_gpus) != num_gpus:

@@ -10,7 +10,8 @@ from oakum.service.supervisor.callers import Callers
 from oakum.service.supervisor.crew import HEAD_START, Crew
 from oakum.service.supervisor.member import LEAVING, LOADING, STANDBY, Member
 from oakum.service.supervisor.nursery import Nursery
-from oakum.service.weights.store import Store, explain_death
+from oakum.service.weights.hints import explain_death
+from oakum.service.weights.store import Store
 
 # For a worker that has nothing left to do but exit.
 _EXIT_SECONDS = 5.0

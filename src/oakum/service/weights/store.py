@@ -11,11 +11,8 @@
 import socket
 from dataclasses import dataclass, field
 
-from oakum.service.weights.hints import explain_death
 from oakum.service.weights.link import Key, Link, Message
 from oakum.service.weights.share import Share
-
-__all__ = ["Store", "explain_death"]
 
 
 @dataclass(eq=False)

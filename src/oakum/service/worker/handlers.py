@@ -1,13 +1,13 @@
 """Puts what ``load`` returned, and its methods, under the guard."""
 
 import dataclasses
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from oakum import frameworks
+from oakum.core.spelling import suggest
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.recovery.policy import Policy
 from oakum.service.messages import Rules
@@ -78,8 +78,7 @@ class Handlers:
             choices += f" and {len(names) - _MOST_LISTED} more"
         what = f"The {type(target).__name__} that {self._name} returned"
         if method:
-            close = difflib.get_close_matches(method, names, 1)
-            way_out = f"Did you mean {close[0]}?" if close else f"Its methods are: {choices}."
+            way_out = suggest(method, names, f"Its methods are: {choices}.")
             raise AttributeError(f"{what} has no method {method!r}. {way_out}")
         raise TypeError(f"{what} cannot be called. Choose a method with .method(name): {choices}.")
 

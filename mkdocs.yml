@@ -49,6 +49,7 @@ plugins:
 
 nav:
   - index.md
+  - install.md
   - Ways in:
       - guard.md
       - service.md

@@ -1,27 +1,39 @@
 import contextlib
 import importlib.util
-import os
 import pathlib
 import random
 import re
-import signal
 import sqlite3
-import subprocess
-import sys
-import time
 
 import numpy as np
 import pytest
 
 from examples.tiny_models import WORDS, save_bert
 from support import run_python
-from support.driver import wait_until
-from support.processes import describe, environment
+from support.processes import describe
 
 EXAMPLE = str(pathlib.Path(__file__).parents[2] / "examples" / "embeddings.py")
 OFFLINE = {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="needs transformers")
+
+# The example, with Ctrl-C in the middle of a batch. To save seconds, a line's vector is here its own text.
+INTERRUPTED = """
+import os, runpy, signal, sys, numpy
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.argv.pop(0)
+job, main = os.getpid(), runpy.run_path(sys.argv[0])["main"]
+
+def embed(texts):
+    if "w9 stop" in texts:
+        os.kill(job, signal.SIGINT)
+        signal.pause()
+    return [numpy.frombuffer(text.encode(), "uint8") for text in texts], [False] * len(texts)
+
+main.__globals__["Embedder"] = lambda source, device: embed
+sys.exit(main())
+"""
 
 
 def sentences(count, longest):
@@ -38,11 +50,10 @@ def problems_of(done):
     return {int(number): text for number, text in re.findall(r"^Line (\d+): (.*)", done.stdout, re.MULTILINE)}
 
 
-def check_alignment(path, lines, vector_of, *, without):
-    found = rows(path)
-    assert [number for number, _, _ in found] == list(range(1, len(lines) + 1))
+def check_alignment(found, lines, vector_of, *, first=1, without):
+    assert [number for number, _, _ in found] == list(range(first, len(lines) + 1))
     assert {number for number, vector, _ in found if vector is None} == without
-    for (number, vector, _), line in zip(found, lines, strict=True):
+    for (number, vector, _), line in zip(found, lines[first - 1 :], strict=True):
         if vector is not None:
             words = [word if word in WORDS else "[UNK]" for word in line.split()[:1000]]
             assert np.frombuffer(vector, "float32") == pytest.approx(vector_of(words), abs=1e-4), number
@@ -50,49 +61,31 @@ def check_alignment(path, lines, vector_of, *, without):
 
 def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     vector_of = save_bert(tmp_path / "model", positions=32, inner=16)
-    lines = sentences(3000, 20)
-    odd = {2: "", 3: " \t", 4: "w1\rw2\u2028w3", 5: "w7 w8 " * 500_000, 6: "w1 " * 31, 7: "w1 caf\udce9"}
-    for number, text in (odd | {2990: "w1 poison"}).items():
+    lines = sentences(300, 20)
+    odd = {2: "", 11: "w9 stop", 13: " \t", 14: "w1\rw2\u2028w3", 15: "w7 w8 " * 500_000, 16: "w1 " * 31}
+    for number, text in (odd | {17: "w1 caf\udce9", 290: "w1 poison"}).items():
         lines[number - 1] = text
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
     text.write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
     command = [EXAMPLE, str(text), str(results), "--model", str(tmp_path / "model")]
 
-    def has_begun():
-        time.sleep(0.02)  # Opening the file a thousand times a second would slow the job.
-        with contextlib.suppress(sqlite3.OperationalError):  # There is no table yet.
-            return job.poll() is not None or rows(results)
-
-    with (
-        environment(env=OFFLINE) as values,
-        subprocess.Popen(
-            [sys.executable, *command, "--batch", "1"],
-            env=values,
-            stderr=subprocess.PIPE,
-            text=True,
-            process_group=0,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job ignores it.
-        ) as job,
-    ):
-        try:
-            wait_until(has_begun, timeout=120)
-        finally:
-            os.killpg(job.pid, signal.SIGINT)
-        errors = job.communicate(timeout=60)[1]
-    assert (job.returncode, "Traceback" in errors) == (130, False), errors
-    assert 0 < len(rows(results)) < len(lines)
+    first = run_python(["-c", INTERRUPTED, *command, "--batch", "4"], check=False)
+    assert (first.returncode, "Traceback" in first.stderr) == (130, False), describe(first)
+    saved = rows(results)
+    assert [(vector or b"").decode() for _, vector, _ in saved] == lines[:8]
 
     done = run_python(command, env=OFFLINE, check=False)
     assert done.returncode == 1, describe(done)
     assert problems_of(done) == {
         2: "empty",
-        3: "empty",
-        5: "too long, so only its start was embedded",
-        6: "too long, so only its start was embedded",
-        7: "embedded without some characters that could not be decoded",
-        2990: "IndexError: index out of range in self",
+        13: "empty",
+        15: "too long, so only its start was embedded",
+        16: "too long, so only its start was embedded",
+        17: "embedded without some characters that could not be decoded",
+        290: "IndexError: index out of range in self",
     }, describe(done)
-    check_alignment(results, lines, vector_of, without={2, 3, 2990})
+    assert rows(results)[:8] == saved
+    check_alignment(rows(results)[8:], lines, vector_of, first=9, without={13, 290})
 
     text.write_text("another text")
     assert "another text or model" in run_python(command, env=OFFLINE, check=False).stderr
@@ -112,4 +105,4 @@ def test_on_a_gpu_batches_are_split_to_fit_and_an_assert_costs_one_line(tmp_path
         65: "ContextLost"
     }
     assert re.search(r"This run: [1-9]\d* splits, 2 faults", done.stdout)
-    check_alignment(results, lines, vector_of, without={65})
+    check_alignment(rows(results), lines, vector_of, without={65})

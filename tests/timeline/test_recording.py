@@ -7,6 +7,7 @@ import resource
 import signal
 import sys
 import threading
+import time
 import tracemalloc
 
 import pytest
@@ -15,6 +16,7 @@ import oakum
 from front.common import foreign, take
 from oakum.core import spans
 from oakum.core.events import emit
+from oakum.timeline import file
 from oakum.timeline.file import TraceFile
 from service import models
 from support import isolated, run_python
@@ -338,3 +340,24 @@ def test_an_address_from_another_container_does_not_open_a_file_of_this_process(
         assert TraceFile.join(f"/proc/{os.getpid()}/fd/{database.fileno()}") is None
         rival = f"import fcntl; fcntl.lockf(open({database.name!r}, 'a'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
         assert "BlockingIOError" in run_python(rival, check=False).stderr
+
+
+@isolated(on="none")
+def test_a_write_of_another_process_never_lands_after_the_closing_bracket(path):
+    def write_late(descriptor, data):
+        os.write(far, b"!")
+        wait_until(lambda: not trace.is_open)
+        time.sleep(0.05)  # Time for a maker that does not wait to get ahead.
+        os.write(descriptor, data)
+
+    near, far = os.pipe()
+    trace = TraceFile.create(path, {"name": "first"})
+    if not (child := os.fork()):
+        file._write_all = write_late
+        trace.write({"name": "late"})
+        os._exit(0)
+    os.read(near, 1)
+    file._CLOSE_SECONDS = 60
+    trace.close()
+    os.waitpid(child, 0)
+    assert [record["name"] for record in records(path)] == ["first", "late"]

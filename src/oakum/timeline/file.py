@@ -16,7 +16,7 @@ from typing import Self
 
 from oakum.core import memfd
 from oakum.core.errors import InUse
-from oakum.core.locks import ProcessLock
+from oakum.core.locks import ProcessLock, lock_within
 
 Record = Mapping[str, object]
 
@@ -24,14 +24,14 @@ Record = Mapping[str, object]
 _MARK = b"oakum-timeline"
 _STATE = len(_MARK)
 _OPEN, _STOPPED = 1, 0
+# For another process to finish its write, before the closing bracket. It may be frozen.
+_CLOSE_SECONDS = 1.0
 
 
 class TraceFile:
-    def __init__(self, descriptor: int, shared: mmap.mmap) -> None:
-        self._descriptor, self._shared = descriptor, shared
+    def __init__(self, descriptor: int, ticket: int, shared: mmap.mmap, maker: int | None = None) -> None:
+        self._descriptor, self._pass, self._shared, self._maker = descriptor, ticket, shared, maker
         self._lock = ProcessLock()
-        self._pass: int | None = None
-        self._maker: int | None = None
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], first: Record) -> Self:
@@ -40,36 +40,34 @@ class TraceFile:
             descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
             undo.callback(os.close, descriptor)
             if stat.S_ISREG(os.fstat(descriptor).st_mode):
-                try:
-                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
+                if not lock_within(0, fcntl.flock, descriptor):
                     raise InUse(
                         f"Another recording is being written to {os.fspath(path)!r}. Choose another file."
-                    ) from None
+                    )
                 os.ftruncate(descriptor, 0)
             _write_all(descriptor, f"[\n{_encode(first)}".encode())
             ticket = memfd.create(_MARK.decode())
             undo.callback(os.close, ticket)
             os.write(ticket, _MARK + bytes([_OPEN]) + os.fsencode(f"/proc/{os.getpid()}/fd/{descriptor}"))
-            made = cls(descriptor, mmap.mmap(ticket, 0))
-            made._pass, made._maker = ticket, os.getpid()
+            made = cls(descriptor, ticket, mmap.mmap(ticket, 0), os.getpid())
             undo.pop_all()
         return made
 
     @classmethod
     def join(cls, address: str) -> Self | None:
         """Opens another process's file by its ``address``. None if that recording is over."""
-        try:
+        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             # In another container the pid may be this process's, and closing a file drops its locks on it.
             if f"memfd:{_MARK.decode()}" not in os.readlink(address):
                 return None
-            with open(address, "r+b", buffering=0) as ticket:
-                if ticket.read(_STATE + 1) != _MARK + bytes([_OPEN]):
-                    return None
-                shared = mmap.mmap(ticket.fileno(), 0)
-            return cls(os.open(shared[_STATE + 1 :], os.O_WRONLY | os.O_APPEND), shared)
-        except OSError:
-            return None
+            ticket = os.open(address, os.O_RDWR)
+            undo.callback(os.close, ticket)
+            if os.read(ticket, _STATE + 1) == _MARK + bytes([_OPEN]):
+                shared = mmap.mmap(ticket, 0)
+                joined = cls(os.open(shared[_STATE + 1 :], os.O_WRONLY | os.O_APPEND), ticket, shared)
+                undo.pop_all()
+                return joined
+        return None
 
     @property
     def address(self) -> str:
@@ -86,12 +84,16 @@ class TraceFile:
         """Does nothing once the file has stopped. If the disk refuses, it stops and raises ``OSError``."""
         data = "".join(f",\n{_encode(record)}" for record in records).encode()
         with self._lock.here:
-            if self.is_open:
-                try:
+            if not self.is_open:
+                return
+            try:
+                if self._maker == os.getpid():
                     _write_all(self._descriptor, data)
-                except OSError:
-                    self.stop()
-                    raise
+                else:
+                    self._write_before_the_end(data)
+            except OSError:
+                self.stop()
+                raise
 
     def stop(self) -> None:
         """For every process."""
@@ -100,22 +102,33 @@ class TraceFile:
     def leave(self) -> None:
         """For a process that has joined. It takes no lock, so a forked child may call it."""
         self._shared = mmap.mmap(-1, _STATE + 1)  # A state of its own, which is stopped.
-        weakref.finalize(self, os.close, self._descriptor)  # Another thread may be writing to it now.
+        for descriptor in (self._descriptor, self._pass):  # Another thread may be using them now.
+            weakref.finalize(self, os.close, descriptor)
 
     def close(self) -> None:
         """Only its maker ends the file. A forked child that leaves the same block changes nothing."""
         with self._lock.here:
-            if self._maker != os.getpid() or self._pass is None:
+            if self._maker != os.getpid():
                 return
+            self._maker = None
             self.stop()
+            lock_within(_CLOSE_SECONDS, fcntl.lockf, self._pass)
             # If the disk is full the file stays as a crash would leave it.
             with contextlib.suppress(OSError):
                 _write_all(self._descriptor, b"\n]\n")
             with contextlib.suppress(OSError):  # Forked children would keep the lock.
                 fcntl.flock(self._descriptor, fcntl.LOCK_UN)
-            ticket, self._pass = self._pass, None
-            os.close(ticket)
+            os.close(self._pass)
             os.close(self._descriptor)
+
+    def _write_before_the_end(self, data: bytes) -> None:
+        """The maker waits for this lock before it writes the closing bracket."""
+        fcntl.lockf(self._pass, fcntl.LOCK_SH)
+        try:
+            if self.is_open:
+                _write_all(self._descriptor, data)
+        finally:
+            fcntl.lockf(self._pass, fcntl.LOCK_UN)
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode

@@ -5,10 +5,10 @@ import fcntl
 import os
 import socket
 import stat
-import time
 from collections.abc import Iterator
 
 from oakum.core.errors import InUse
+from oakum.core.locks import lock_within
 
 _LONGEST_PATH = 107
 _LOCK_SECONDS = 3.0
@@ -64,25 +64,14 @@ def _locked_folder(path: str) -> Iterator[None]:
     """Two servers that start together must not each find the other's socket stale."""
     folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
     try:
-        deadline = time.monotonic() + _LOCK_SECONDS
-        while not _try_to_lock(folder):
-            if time.monotonic() >= deadline:
-                raise InUse(
-                    f"Another program holds a lock on {os.path.dirname(path)}, as flock(1) does. "
-                    "Put the socket in another folder."
-                )
-            time.sleep(0.01)
+        if not lock_within(_LOCK_SECONDS, fcntl.flock, folder):
+            raise InUse(
+                f"Another program holds a lock on {os.path.dirname(path)}, as flock(1) does. "
+                "Put the socket in another folder."
+            )
         yield
     finally:
         os.close(folder)
-
-
-def _try_to_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _remove_stale(path: str) -> None:

@@ -14,7 +14,7 @@ MACHINE = {"gpus": 2, "memory": "256MiB", "env": {"PYTHONPATH": ROOT}, "check": 
 IN_A_SERVICE = """
     exception unpicklable_argument unpicklable_error unpicklable_result too_large out_of_memory
     failed_driver_call bad_store bad_index segfault abort exit stall hang poisoned_stream cancel
-    kill_active kill_standby kill_loading kill_template kill_supervisor restart sleep
+    kill_active kill_standby kill_loading kill_template kill_supervisor volley restart lull sleep
 """
 FAULTS = {
     "service": IN_A_SERVICE,

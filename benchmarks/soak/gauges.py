@@ -70,6 +70,10 @@ def descendants():
     return psutil.Process().children(recursive=True)
 
 
+def has_grown(before, reading):
+    return any(reading[name] - before[name] > tolerance for name, tolerance in tolerances().items())
+
+
 def after_warm_up(readings):
     return readings[max(1, len(readings) // 5) :]
 

@@ -26,7 +26,7 @@ from oakum.service.processes import adopt_orphans
 PARTS = {part.name: part for part in (Local, Served, Steady, Guards, Pool, Handles)}
 
 _ROUNDS, _LONGEST_ROUND = 15, 15.0
-_SETTLING_SECONDS = 1.0
+_FIRST_SETTLING, _LONGEST_SETTLING = 0.5, 10.0
 
 
 class Soak:
@@ -90,12 +90,13 @@ class Soak:
         return not stuck
 
     def _take_a_reading(self):
-        """Processes and threads take a moment to end, so it reads again while a count is above the last."""
-        counts = ("gpu_memory", "descriptors", "threads", "processes")
-        deadline = time.monotonic() + _SETTLING_SECONDS
+        """Processes take a while to end, so it reads again while a gauge is too far above the last."""
+        deadline = time.monotonic() + _LONGEST_SETTLING
+        if not self._readings:
+            time.sleep(_FIRST_SETTLING)
         reading = self._gauges.read()
-        while time.monotonic() < deadline and (
-            not self._readings or any(reading[name] > self._readings[-1][name] for name in counts)
+        while (
+            self._readings and gauges.has_grown(self._readings[-1], reading) and time.monotonic() < deadline
         ):
             time.sleep(0.05)
             reading = self._gauges.read()

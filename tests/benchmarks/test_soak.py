@@ -101,7 +101,7 @@ def test_a_leak_shows_on_every_gauge(tmp_path):
 
         Handles.come_to_rest = leak
         Handles.close = lambda self: [child.communicate() for child in children]
-        rounds._SETTLING_SECONDS = 0
+        rounds._LONGEST_SETTLING = 0
     """
     status, record, output = soak(tmp_path, "--only", "Handles", "--duration", "1ms", sabotage=sabotage)
     assert (status, record["problems"]) == (1, {"leak": 7}), output

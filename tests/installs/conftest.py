@@ -12,6 +12,7 @@ from installs.account import Account, Installation
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXAMPLE = PROJECT["optional-dependencies"]["example"]
 
 
 def pytest_addoption(parser):
@@ -43,13 +44,13 @@ def from_git(account, options):
     with tempfile.TemporaryDirectory() as folder:
         bare = Path(folder, "oakum.git")
         subprocess.run(["git", "clone", "--quiet", "--bare", ROOT, bare], check=True)
-        return [f"oakum[example] @ git+{account.take(bare).as_uri()}"]
+        return [f"git+{account.take(bare).as_uri()}", *EXAMPLE]
 
 
 def with_lowest_versions(account, options):
     if PROJECT["requires-python"] != ">={}.{}".format(*sys.version_info):
         pytest.skip("the lowest versions have wheels for the oldest Python")
-    wanted = PROJECT["dependencies"] + PROJECT["optional-dependencies"]["example"]
+    wanted = PROJECT["dependencies"] + EXAMPLE
     return [account.take(options.wheel), *(requirement.replace(">=", "==", 1) for requirement in wanted)]
 
 

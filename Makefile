@@ -19,7 +19,7 @@ NATIVE := CMakeLists.txt $(shell find native -type f)
 .NOTPARALLEL:
 
 example: $(VENV)/example.done
-	@if cupy=$$($(CUPY_FOR_GPU)) && [ -n "$$cupy" ]; then $(INSTALL) "$$cupy"; fi
+	@cupy=$$($(CUPY_FOR_GPU)) && if [ -n "$$cupy" ]; then $(INSTALL) "$$cupy"; fi
 	"$(BIN)/python" examples/photos.py $(ARGS)
 
 # CuPy's hook is tested without a GPU too, for which any build will do.

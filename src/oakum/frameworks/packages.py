@@ -15,6 +15,8 @@ _DISTRIBUTIONS = {
     "ONNX Runtime": "onnxruntime(-gpu)?",
     "dlib": "dlib",
 }
+# The last for which the builds that are advised here are known to exist.
+_NEWEST_CUDA = 13
 
 
 class Package(NamedTuple):
@@ -37,11 +39,15 @@ def installed() -> list[Package]:
     ]
 
 
+def cupy_for(driver_version: int) -> str:
+    """The requirement that installs CuPy with its CUDA libraries, for such a driver. The Makefile uses it."""
+    return f"cupy-cuda{min(driver_version // 1000, _NEWEST_CUDA)}x[ctk]"
+
+
 def advice(packages: list[Package], driver_version: int) -> list[str]:
     """What to change so that the packages can use a GPU whose driver is ``driver_version``, such as 13000."""
     major = driver_version // 1000
-    newest = min(major, 13)  # The last for which the builds below are known to exist.
-    install_cupy = f'pip install "cupy-cuda{newest}x[ctk]"'
+    install_cupy = f'pip install "{cupy_for(driver_version)}"'
     cupys = [package.name for package in packages if package.framework == "CuPy"]
     found = []
     if not cupys:
@@ -61,5 +67,5 @@ def advice(packages: list[Package], driver_version: int) -> list[str]:
         if version.endswith("+cpu") or name.endswith("-cpu"):
             found.append(f"{name} {version} is built for the CPU only. Install {framework}'s CUDA build.")
     if [package.name for package in packages if package.framework == "JAX"] == ["jax"]:
-        found.append(f'JAX has no CUDA plugin. Run: pip install "jax[cuda{newest}]"')
+        found.append(f'JAX has no CUDA plugin. Run: pip install "jax[cuda{min(major, _NEWEST_CUDA)}]"')
     return found

@@ -22,7 +22,7 @@ std::size_t thread_count(std::size_t pieces) {
 
 }  // namespace
 
-HostCopy::HostCopy(Pool& pinned, std::vector<Range> ranges) : pinned_(pinned) {
+HostCopy::HostCopy(Pool& pinned, const std::vector<Range>& ranges) : pinned_(pinned) {
   for (const Range& range : ranges) {
     for (std::size_t done = 0; done < range.size; done += kSlot) {
       pieces_.push_back({{range.address + done, std::min(kSlot, range.size - done)}, size + done});

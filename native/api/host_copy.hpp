@@ -11,7 +11,7 @@ namespace oakum {
 class HostCopy {
  public:
   // Takes the host's memory, and copies nothing yet.
-  HostCopy(Pool& pinned, std::vector<Range> ranges);
+  HostCopy(Pool& pinned, const std::vector<Range>& ranges);
   ~HostCopy();
   HostCopy(const HostCopy&) = delete;
 

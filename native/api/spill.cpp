@@ -22,8 +22,9 @@ bool Spill::make_way(std::size_t size) {
 
 std::optional<oakum_block> Spill::allocate(std::size_t size, const StreamIdentity& stream) {
   const std::size_t before = backend_.on_host;
-  if (size > pool.figures().cached + main_.figures().cached + backend_.free_bytes()) return {};
-  if (size > pool.figures().cached) main_.empty_cache();  // Its idle pages are better than the host's.
+  const std::size_t cached = pool.figures().cached;
+  if (size > cached + main_.figures().cached + backend_.free_bytes()) return {};
+  if (size > cached) main_.empty_cache();  // Its idle pages are better than the host's.
   std::optional<oakum_block> block = pool.allocate_if_possible(size, stream);
   if (!block && main_.empty_cache() > 0) block = pool.allocate_if_possible(size, stream);
   if (const std::size_t added = excess(backend_.on_host, before); block && added) {

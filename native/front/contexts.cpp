@@ -4,16 +4,6 @@
 namespace oakum::front {
 namespace {
 
-template <typename Call, typename Follow>
-cu::Result followed(Call call, Follow follow) {
-  const auto body = [&] {
-    const cu::Result result = call();
-    if (result == cu::kSuccess) follow();
-    return result;
-  };
-  return hooked(body, call);
-}
-
 [[gnu::constructor]] void offer_tidying() {
   GpuMemory::tidy_front = [](int gpu) {
     const DriverVisit visit(gpu);

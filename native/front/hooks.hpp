@@ -31,9 +31,20 @@ cu::Result hooked(Body body, Plain plain) noexcept {
   }
 }
 
+// Makes the driver's own call, and if that succeeds, `follow`.
+template <typename Call, typename Follow>
+cu::Result followed(Call call, Follow follow) {
+  const auto body = [&] {
+    const cu::Result result = call();
+    if (result == cu::kSuccess) follow();
+    return result;
+  };
+  return hooked(body, call);
+}
+
 // The GPU of this thread's context. Without one, the driver has an error to give.
 std::optional<int> current_gpu();
-// The GPU of a stream's context.
+std::optional<int> gpu_of(cu::Context context);
 std::optional<int> gpu_of(cu::Stream stream);
 
 // clang-format off
@@ -93,7 +104,5 @@ cu::Result cuStreamGetCtx(cu::Stream, cu::Context*);
 cu::Result cuMemPoolGetAttribute(MemoryPool, int, void*);
 }
 // clang-format on
-
-std::optional<int> gpu_of(cu::Context context);
 
 }  // namespace oakum::front

@@ -21,12 +21,9 @@ bool answer_for(const Allocation& allocation, int attribute, void* answer) {
 
 template <typename Call, typename Clamp>
 cu::Result clamped(Call call, Clamp clamp) {
-  const auto body = [&] {
-    const cu::Result result = call();
-    if (result == cu::kSuccess && Meter::binds_others()) clamp();
-    return result;
-  };
-  return hooked(body, call);
+  return followed(call, [&] {
+    if (Meter::binds_others()) clamp();
+  });
 }
 
 }  // namespace

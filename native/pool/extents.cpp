@@ -41,13 +41,17 @@ void Extents::unmap(Claims& claims) {
   for (Claims::Piece& piece : claims.pieces) {
     const auto extent = mapped_.find(piece.block->address);
     backend_.unmap({extent->first, extent->second.size});
-    piece.has_memory = false;
     add_spare(extent->second);
-    mapped_.erase(extent);
-    Lane& lane = Lane::of(piece.block);
-    const std::lock_guard lock(lane.lock);
-    lane.backed -= piece.block->size;
+    forget(piece);
   }
+}
+
+void Extents::forget(Claims::Piece& piece) {
+  mapped_.erase(piece.block->address);
+  piece.has_memory = false;
+  Lane& lane = Lane::of(piece.block);
+  const std::lock_guard lock(lane.lock);
+  lane.backed -= piece.block->size;
 }
 
 void Extents::add_spare(Extent extent) {

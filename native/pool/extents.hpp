@@ -58,6 +58,7 @@ class Extents {
     bool is_new, is_mapped;
   };
 
+  void forget(Claims::Piece& piece);
   void add_spare(Extent extent);
   void release_spare(Spares::iterator spare);
   void undo(const std::vector<Placed>& placed, std::size_t held_before);

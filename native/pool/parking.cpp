@@ -25,13 +25,9 @@ void Extents::drop_idle() {
   Claims idle;
   claim_idle(idle, kUnlimited, true, nullptr);
   for (Claims::Piece& piece : idle.pieces) {
-    const auto extent = mapped_.find(piece.block->address);
-    if (extent->second.present) continue;
-    mapped_.erase(extent);
-    piece.has_memory = false;
+    if (mapped_.at(piece.block->address).present) continue;
     supply_.held -= piece.block->size;
-    const std::lock_guard lock(Lane::of(piece.block).lock);
-    Lane::of(piece.block).backed -= piece.block->size;
+    forget(piece);
   }
 }
 

@@ -1,11 +1,13 @@
 """Calling a served model, and living through the ends of its workers and its server."""
 
 import asyncio
+import itertools
 import json
 import os
 import pickle
 import signal
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import oakum
 from recovery.common import raises
@@ -77,14 +79,17 @@ def test_a_request_neither_outstays_its_wait_nor_misses_a_free_worker_behind_oth
         serving("--workers", 2) as server,
         oakum.connect(server.path).wait_ready(LONG) as first,
         oakum.connect(server.path).wait_ready(LONG) as second,
+        ThreadPoolExecutor(1) as thread,
     ):
-        for freed in range(2):  # Whichever worker the request has been sent to.
-            gates = [models.Gate(server.folder, f"{freed}-{number}") for number in range(2)]
+        ways = {"future": second.submit, "blocking": lambda function: thread.submit(second, function)}
+        for way, freed in itertools.product(ways, range(2)):  # Whichever worker has been sent the request.
+            gates = [models.Gate(server.folder, f"{way}-{freed}-{number}") for number in range(2)]
             held = [first.submit(gate.hold) for gate in gates]
             (worker,) = [gate.await_arrivals() for gate in gates][freed]
             with raises(oakum.Busy, "wait=0.05 s"):
                 second.options(wait=0.05)(os.getpid)
-            waiting = second.submit(os.getpid)
+            waiting = ways[way](os.getpid)
+            wait_until(lambda: (health := second.health()).running + health.queued >= 3)
             gates[freed].open()
             assert waiting.result(LONG) == worker
             assert {second(os.getpid) for _ in range(5)} == {worker}

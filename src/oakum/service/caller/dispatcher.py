@@ -69,13 +69,15 @@ class Dispatcher:
         request.ticket = next(self._tickets)
         self._bytes += request.size
         self.requests[request.ticket] = request
-        if self.router.may_be_stranded(request):
-            may_be_direct = False  # A direct request cannot be moved.
-            self._look_soon()
         if link is not None:
             request.is_direct = may_be_direct
         elif not self._queue:
             link = self.router.find_busy(request)
+        if self.router.may_be_stranded(request):
+            if request.is_direct:
+                request.patience = _LOOK_SECONDS
+            else:
+                self._look_soon()
         if link is not None:
             link.send(request)
         else:
@@ -137,6 +139,14 @@ class Dispatcher:
             request.link.give_credit(request.ticket, 0)
         self.pump()
         self._wake()
+
+    def loosen(self, request: Request) -> None:
+        """For a direct request's own thread: if no worker has read it, it becomes one that can be moved."""
+        link = request.link
+        if link is not None and link.verdicts is None:
+            self._recall(link, loose=request)
+            self.pump()
+            self._look_soon(0)
 
     def divert(self, request: Request, source: str) -> Failures:
         request.pinned, request.diversion, request.has_overflowed = CPU, (source, "out_of_memory"), True
@@ -257,8 +267,8 @@ class Dispatcher:
         for request in placed:
             del self._queue[request.ticket]
 
-    def _look_soon(self) -> None:
-        if (soon := time.monotonic() + _LOOK_SECONDS) < self.next_expiry:
+    def _look_soon(self, seconds: float = _LOOK_SECONDS) -> None:
+        if (soon := time.monotonic() + seconds) < self.next_expiry:
             self.next_expiry = soon
             self._wake()
 
@@ -271,10 +281,10 @@ class Dispatcher:
             if head and link.is_taken() and (head.expires <= now or not free.isdisjoint(head.places)):
                 self._recall(link)
 
-    def _recall(self, link: Link) -> None:
+    def _recall(self, link: Link, loose: Request | None = None) -> None:
         self._recalling = link
         unread = link.recall()
-        self._put_back([request for request in unread if not request.is_direct])
+        self._put_back([request for request in unread if request is loose or not request.is_direct])
         for request in unread:
             if request.is_direct:  # Its thread is listening on this line, and on no other.
                 link.send(request)

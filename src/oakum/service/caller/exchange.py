@@ -63,6 +63,9 @@ class Exchange:
         try:
             self.send(request, arguments, direct=True)
             link = request.link
+            if request.patience and link is not None and not link.has_reply(request.patience):
+                with self._lock:
+                    self.dispatcher.loosen(request)
             while request.is_direct and link is not None and request.link is link:
                 if frame := link.line.recv(frames.LARGEST):
                     self.hear(link, frame)

@@ -3,6 +3,7 @@
 import contextlib
 import mmap
 import os
+import select
 import socket
 
 from oakum._native import HostMapping
@@ -21,6 +22,8 @@ class Link:
         self._board = memoryview(HostMapping(cells, 0, mmap.PAGESIZE, False)).toreadonly().cast("q")
         os.close(cells)
         self.line, self.back, self._far_line, self._far_back = map(adopt, sockets)
+        self._replies = select.poll()
+        self._replies.register(self.line, select.POLLIN)
         self.inbox = Inbox(results)
         self.sent: dict[int, Request] = {}
         """By ticket. The first is running, or about to, and a second waits in the socket behind it."""
@@ -43,6 +46,9 @@ class Link:
         flags = frames.DIRECT if request.is_direct else frames.STREAM if request.is_stream else 0
         header = frames.REQUEST.pack(request.ticket, request.timeout, flags, len(method))
         self.line.send(header + method + request.parcel, NO_SIGNAL)
+
+    def has_reply(self, seconds: float) -> bool:
+        return bool(self._replies.poll(seconds * 1000))
 
     def recall(self) -> list[Request]:
         """Takes back what the worker has not read. A datagram goes to only one of two readers."""

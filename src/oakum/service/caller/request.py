@@ -23,6 +23,8 @@ class Request:
     is_stream = False
     is_direct = False
     """Its own thread is reading the reply from the line."""
+    patience: float | None = None
+    """How many seconds that thread listens before it checks that the worker has read the request."""
     is_unheard = False
     thread: int | None = None
     """The thread that is blocked until it ends."""

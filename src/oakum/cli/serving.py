@@ -50,9 +50,8 @@ def run(
             recording = stack.enter_context(contextlib.closing(Recording(record)))
             recording.start()
             timeline = recording.address
-        signals = (
-            _Signals()
-        )  # Not sooner, since opening a file can wait for ever, and a signal must end that.
+        # Not sooner, since opening a file can wait for ever, and a signal must end that.
+        signals = _Signals()
         service = Service(load, **options)
         stack.callback(service.close, 0)
         gateway = Gateway(service, listener, timeline)

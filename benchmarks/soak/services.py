@@ -1,5 +1,6 @@
 """The three services: one made here, one under ``oakum serve``, and one whose worker is never replaced."""
 
+import math
 import os
 import random
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -17,8 +19,11 @@ from benchmarks.soak.lanes import Part, wait_until
 from benchmarks.soak.machine import MIB, is_simulated
 from benchmarks.soak.traffic import Traffic
 
+Scene = Callable[[random.Random], None]
+
 _ROOT = Path(__file__).parents[2]
 _IDLE = 0.25
+_SECONDS_UNTIL_TRUCE = 2.0
 _WARM_UP = [model.WARM_UP, [0], None]
 
 
@@ -42,9 +47,10 @@ class _Embattled(Part):
         self._traffic = self._traffic_through(service)
         self._is_open = threading.Event()
         self._is_open.set()
+        self._truce_at = math.inf
 
     def lanes(self):
-        blows = [*self._assassin.scenes(), self._lull]
+        blows = [*(partial(self._with_a_truce, scene) for scene in self._assassin.scenes()), self._lull]
         lanes = {
             name: ([partial(self._unless_lulled, scene) for scene in scenes], pause)
             for name, (scenes, pause) in self._callers().items()
@@ -53,11 +59,12 @@ class _Embattled(Part):
 
     def _callers(self):
         traffic = self._traffic
+        fatal = [partial(self._unless_in_a_truce, scene) for scene in traffic.fatal()]
         return {
             "first": (traffic.honest(), 0.002),
             "second": (traffic.honest() + traffic.harmless(), 0.002),
             "large": ([traffic.frame] * 3 + traffic.exhausting(self._limit), 0.05),
-            "fatal": (traffic.fatal(), 0.15 if is_simulated() else 0.6),
+            "fatal": (fatal, 0.15 if is_simulated() else 0.6),
         }
 
     def _traffic_through(self, service):
@@ -65,6 +72,18 @@ class _Embattled(Part):
 
     def _unless_lulled(self, scene, chance):
         self._is_open.wait()
+        scene(chance)
+
+    def _with_a_truce(self, blow: Scene, chance: random.Random) -> None:
+        """A blow waits for a whole service, and poisons can kill workers faster than a GPU loads them."""
+        self._truce_at = time.monotonic() + _SECONDS_UNTIL_TRUCE
+        try:
+            blow(chance)
+        finally:
+            self._truce_at = math.inf
+
+    def _unless_in_a_truce(self, scene: Scene, chance: random.Random) -> None:
+        wait_until(lambda: time.monotonic() < self._truce_at, self._stage.patience)
         scene(chance)
 
     def _lull(self, chance):

@@ -1,6 +1,7 @@
 """A short soak, and proof that each of its checks can fail."""
 
 import json
+import os
 import pathlib
 import textwrap
 
@@ -9,7 +10,8 @@ import pytest
 from support import run_python
 
 ROOT = pathlib.Path(__file__).parents[2]
-MACHINE = {"gpus": 2, "memory": "256MiB", "env": {"PYTHONPATH": ROOT}, "check": False, "timeout": 280}
+PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # Oakum may be on it.
+MACHINE = {"gpus": 2, "memory": "256MiB", "env": {"PYTHONPATH": PATH}, "check": False, "timeout": 280}
 
 IN_A_SERVICE = """
     exception unpicklable_argument unpicklable_error unpicklable_result too_large out_of_memory

@@ -256,6 +256,23 @@ def test_a_vague_error_on_a_full_card_counts_as_out_of_memory():
 
 
 @isolated
+def test_a_vague_error_at_a_limit_that_binds_libraries_counts_as_out_of_memory():
+    @oakum.guard(fallback=True)
+    def work():
+        if oakum.current().type == "cuda":
+            raise RuntimeError("cuFFT error: CUFFT_INTERNAL_ERROR")
+        return "cpu"
+
+    oakum.install(limit="64MiB")
+    driver.use()
+    driver.allocate(32 * MIB)
+    with raises(RuntimeError, "CUFFT_INTERNAL_ERROR"):
+        work()
+    driver.allocate(30 * MIB)
+    assert work() == "cpu"
+
+
+@isolated
 def test_without_retry_a_call_runs_once():
     runs = []
 

@@ -10,6 +10,7 @@ from oakum import _native
 from oakum.core.classification import Fault, classify, may_hide_out_of_memory
 from oakum.core.errors import ContextLost
 from oakum.devices.device import Device
+from oakum.memory import counted
 
 # With less than this free, or a twentieth of a small card, a library's vague error counts as out-of-memory.
 _NEARLY_FULL = 256 << 20
@@ -74,7 +75,11 @@ def _is_nearly_full(device: Device) -> bool:
     if device._ordinal not in _native.active_gpus():
         return False
     free, total = _native.device_memory(device._ordinal)
-    return free < min(_NEARLY_FULL, total // 20)
+    rooms = [(free, total)]
+    limit = _native.pool_limit(device._ordinal, total)
+    if limit is not None and counted.binds_libraries():  # They take a spent limit for a full card.
+        rooms.append((limit - counted.total(device._ordinal), limit))
+    return any(left < min(_NEARLY_FULL, whole // 20) for left, whole in rooms)
 
 
 def _replace_traceback(error: BaseException) -> None:

@@ -8,7 +8,6 @@ numpy.frombuffer(vector, "float32") reads a vector. The exit status is 1 if a li
 """
 
 import argparse
-import codecs
 import contextlib
 import functools
 import hashlib
@@ -57,10 +56,16 @@ class Embedder:
 
 def read_lines(path: Path) -> Iterator[Line]:
     """Only a line feed ends a line, so the numbers are those of grep -n."""
-    with path.open("rb") as file:
-        encoding = "utf-16" if file.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
-    with path.open(encoding=encoding, errors="replace", newline="\n") as file:
+    with path.open(encoding="utf-8-sig", newline="\n") as file:
         yield from enumerate(map(str.strip, file), start=1)
+
+
+def digest_of(path: Path) -> str:
+    """It reads every line, so a file that is not UTF-8 is refused now rather than in the night."""
+    digest = hashlib.sha256()
+    for _, line in read_lines(path):
+        digest.update(f"{line}\n".encode())
+    return digest.hexdigest()
 
 
 def embed_lines(embed: oakum.Service, lines: list[Line]) -> Iterator[Row]:
@@ -78,12 +83,8 @@ def embed_lines(embed: oakum.Service, lines: list[Line]) -> Iterator[Row]:
             yield from embed_lines(embed, lines[len(lines) // 2 :])
         return
     for (number, text), vector, was_cut in zip(lines, vectors, were_cut, strict=True):
-        problem = None
-        if was_cut or len(text) > MOST_CHARACTERS:
-            problem = "too long, so only its start was embedded"
-        elif "\N{REPLACEMENT CHARACTER}" in text:
-            problem = "embedded without some characters that could not be decoded"
-        yield number, vector.tobytes(), problem
+        is_whole = not was_cut and len(text) <= MOST_CHARACTERS
+        yield number, vector.tobytes(), None if is_whole else "too long, so only its start was embedded"
 
 
 def open_results(path: Path, job: str) -> sqlite3.Connection:
@@ -111,7 +112,7 @@ def embed_the_rest(embed: oakum.Service, text: Path, results: sqlite3.Connection
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="UTF-8 or UTF-16")
+    parser.add_argument("text", type=Path, help="in UTF-8")
     parser.add_argument("results", type=Path, help="an SQLite file to make or to continue")
     parser.add_argument("--model", default=MODEL, help=f"a name on the hub, or a folder (default: {MODEL})")
     parser.add_argument("--batch", type=int, default=256, help="lines in a batch (default: 256)")
@@ -123,8 +124,7 @@ def main() -> int:
     load = functools.partial(Embedder, options.model)
     sample = (["A model that cannot embed anything should fail to load, rather than fail every line."],)
     try:
-        with options.text.open("rb") as file:
-            job = f"{options.model} {hashlib.file_digest(file, 'sha256').hexdigest()}"
+        job = f"{options.model} {digest_of(options.text)}"
         with (
             contextlib.closing(open_results(options.results, job)) as results,
             oakum.Service(
@@ -138,6 +138,8 @@ def main() -> int:
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to continue.", file=sys.stderr)
         return 130
+    except UnicodeDecodeError as error:
+        sys.exit(f"{options.text} is not in UTF-8 ({error.reason}). Save it as UTF-8.")
     except sqlite3.Error as error:
         sys.exit(f"Cannot keep the results in {options.results}: {error}")
     except (OSError, ValueError, oakum.Unavailable) as error:

@@ -63,10 +63,10 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     vector_of = save_bert(tmp_path / "model", positions=32, inner=16)
     lines = sentences(300, 20)
     odd = {2: "", 11: "w9 stop", 13: " \t", 14: "w1\rw2\u2028w3", 15: "w7 w8 " * 500_000, 16: "w1 " * 31}
-    for number, text in (odd | {17: "w1 caf\udce9", 290: "w1 poison"}).items():
+    for number, text in (odd | {17: "w1 café", 290: "w1 poison"}).items():
         lines[number - 1] = text
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
-    text.write_bytes("\r\n".join(lines).encode("utf-8-sig", "surrogateescape"))
+    text.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
     command = [EXAMPLE, str(text), str(results), "--model", str(tmp_path / "model")]
 
     first = run_python(["-c", INTERRUPTED, *command, "--batch", "4"], check=False)
@@ -81,7 +81,6 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
         13: "empty",
         15: "too long, so only its start was embedded",
         16: "too long, so only its start was embedded",
-        17: "embedded without some characters that could not be decoded",
         290: "IndexError: index out of range in self",
     }, describe(done)
     assert rows(results)[:8] == saved
@@ -91,13 +90,21 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     assert "another text or model" in run_python(command, env=OFFLINE, check=False).stderr
 
 
+@pytest.mark.parametrize("encoding", ["utf-16", "cp1252"])
+def test_a_text_that_is_not_utf_8_is_refused_before_any_work(tmp_path, encoding):
+    text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
+    text.write_text("w1\n" * 10_000 + "café\n", encoding)
+    done = run_python([EXAMPLE, str(text), str(results)], env=OFFLINE, check=False)
+    assert (done.returncode, "Save it as UTF-8" in done.stderr, results.exists()) == (1, True, False)
+
+
 @pytest.mark.gpu
 def test_on_a_gpu_batches_are_split_to_fit_and_an_assert_costs_one_line(tmp_path):
     vector_of = save_bert(tmp_path / "model", positions=512, inner=16384)  # 64 MiB for each padded line
     lines = sentences(66, 510)
     lines[64] = "w1 poison"
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
-    text.write_text("\n".join(lines), encoding="utf-16")
+    text.write_text("\n".join(lines))
     options = ["--model", str(tmp_path / "model"), "--batch", "64", "--limit", "1GiB"]
     done = run_python([EXAMPLE, str(text), str(results), *options], real=True, env=OFFLINE, check=False)
     print(describe(done))

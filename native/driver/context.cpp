@@ -4,6 +4,12 @@
 #include "core/text.hpp"
 
 namespace oakum {
+namespace {
+
+// Each thread's own, so that two which probe a failing GPU at once both learn why.
+thread_local cu::Result last_failure = cu::kSuccess;
+
+}  // namespace
 
 Context::Scope::Scope(Context& context) : visit_(context.index), context_(context) {
   context.throw_if_lost();
@@ -97,7 +103,7 @@ void Context::lose(cu::Result result) {
 }
 
 void Context::raise(cu::Result result, const char* call) {
-  last_failure_ = result;
+  last_failure = result;
   if (is_fatal(result)) {
     lose(result);
     throw_if_lost();
@@ -119,14 +125,14 @@ void Context::raise(cu::Result result, const char* call) {
 
 std::optional<std::string> Context::fault() {
   if (!fatal_ && active()) {
-    last_failure_ = cu::kSuccess;
+    last_failure = cu::kSuccess;
     try {
       const Scope scope(*this);
       std::size_t free = 0, whole = 0;
       check(api.MemGetInfo(&free, &whole), "cuMemGetInfo");
     } catch (const Error&) {
       // Elsewhere that code can mean anything. Here it is a GPU that has gone, as after a suspend.
-      if (!fatal_ && last_failure_ == cu::kUnknown) lose(cu::kUnknown);
+      if (!fatal_ && last_failure == cu::kUnknown) lose(cu::kUnknown);
       if (!fatal_) throw;
     }
   }

@@ -73,7 +73,6 @@ class Context {
   std::atomic<cu::Api::Id> id_{0};
   std::atomic<std::uint64_t> generation_{0};
   std::atomic<cu::Result> fatal_{cu::kSuccess};
-  std::atomic<cu::Result> last_failure_{cu::kSuccess};
   std::atomic<int> scopes_{0};
 };
 

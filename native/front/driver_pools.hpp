@@ -17,10 +17,4 @@ std::size_t count_driver_pools(int gpu);
 void uncount_driver_pools(int gpu);
 void trim_driver_pools(int gpu);
 
-// CUDA 13 also finds a pool by its location, which may be the host.
-extern "C" {
-cu::Result cuMemGetMemPool(MemoryPool*, const cu::Location*, int);
-cu::Result cuMemGetDefaultMemPool(MemoryPool*, const cu::Location*, int);
-}
-
 }  // namespace oakum::front

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "core/notices.hpp"
-#include "front/driver_pools.hpp"
+#include "front/hooks.hpp"
 
 namespace oakum::front {
 namespace {

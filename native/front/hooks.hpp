@@ -65,6 +65,8 @@ cu::Result cuMemFreeAsync(cu::Address, cu::Stream);
 cu::Result cuMemFreeAsync_ptsz(cu::Address, cu::Stream);
 cu::Result cuDeviceGetMemPool(MemoryPool*, cu::Device);
 cu::Result cuDeviceGetDefaultMemPool(MemoryPool*, cu::Device);
+cu::Result cuMemGetMemPool(MemoryPool*, const cu::Location*, int);
+cu::Result cuMemGetDefaultMemPool(MemoryPool*, const cu::Location*, int);
 cu::Result cuMemPoolCreate(MemoryPool*, const cu::AllocationProperties*);
 cu::Result cuMemPoolTrimTo(MemoryPool, std::size_t);
 cu::Result cuMemPoolSetAttribute(MemoryPool, int, void*);

@@ -15,7 +15,7 @@ set(OAKUM_SANITIZE "" CACHE STRING "Value for -fsanitize, such as address,undefi
 if(OAKUM_SANITIZE)
   add_compile_options(-fsanitize=${OAKUM_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${OAKUM_SANITIZE})
-  set(CMAKE_CXX_FLAGS_RELEASE -O1)  # These builds are for checking.
+  set(CMAKE_CXX_FLAGS_RELEASE -O0)  # Optimising would take longer than the checks run.
 endif()
 # Most of a whole build's time would go on reading the same headers. Plain CMake stays quick to rebuild.
 if(OAKUM_SANITIZE OR SKBUILD)

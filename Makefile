@@ -9,7 +9,9 @@ PYTHONS ?= $(PYTHON)
 
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-INSTALL := "$(BIN)/python" -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Most of the installed modules are never imported, so they are compiled on first use.
+unexport PYTHONDONTWRITEBYTECODE
+INSTALL := "$(BIN)/python" -m pip install --quiet --no-compile --disable-pip-version-check --constraint constraints.txt
 # The build folder is kept, so only what has changed is compiled again.
 KEEP_BUILD := SKBUILD_BUILD_DIR="build/{wheel_tag}"
 NATIVE := CMakeLists.txt $(shell find native -type f)

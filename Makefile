@@ -24,10 +24,10 @@ example: $(VENV)/example.done
 	@cupy=$$($(CUPY_FOR_GPU)) && if [ -n "$$cupy" ]; then $(INSTALL) "$$cupy"; fi
 	"$(BIN)/python" examples/photos.py $(ARGS)
 
-# CuPy's hook is tested without a GPU too, for which any build will do.
+# CuPy's hook is tested without a GPU too, for which any build will do. Tests often wait, hence the extra process.
 test: $(VENV)/test.done
 	cupy=$$($(CUPY_FOR_GPU)) && $(INSTALL) "$${cupy:-cupy-cuda13x}"
-	"$(BIN)/python" -m pytest --numprocesses auto --maxprocesses 8 $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses $$(($$(nproc) + 1)) --maxprocesses 8 $(ARGS)
 
 lint: $(VENV)/lint.done
 	ruff check .

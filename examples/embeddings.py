@@ -133,8 +133,9 @@ def main() -> int:
         ):
             embed_the_rest(embed, options.text, results, options.batch)
             health = embed.health()
-            problems = results.execute("SELECT * FROM lines WHERE problem NOT NULL").fetchall()
-            total, embedded = results.execute("SELECT count(*), count(vector) FROM lines").fetchone()
+            problems = results.execute("SELECT * FROM lines WHERE problem != ?", [EMPTY]).fetchall()
+            counts = "SELECT count(*), count(vector), count(*) FILTER (WHERE problem = ?) FROM lines"
+            total, embedded, empty = results.execute(counts, [EMPTY]).fetchone()
     except KeyboardInterrupt:
         print("Interrupted. Run the same command to continue.", file=sys.stderr)
         return 130
@@ -147,8 +148,9 @@ def main() -> int:
 
     for number, _, problem in problems:
         print(f"Line {number}: {problem}")
-    print(f"Embedded {embedded} of {total} lines. This run: {health.splits} splits, {health.faults} faults.")
-    return int(any(vector is None and problem != EMPTY for _, vector, problem in problems))
+    print(f"Embedded {embedded} of {total} lines. Empty lines: {empty}.")
+    print(f"This run: {health.splits} splits, {health.faults} faults.")
+    return int(embedded + empty < total)
 
 
 if __name__ == "__main__":

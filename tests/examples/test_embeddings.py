@@ -77,12 +77,11 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     done = run_python(command, env=OFFLINE, check=False)
     assert done.returncode == 1, describe(done)
     assert problems_of(done) == {
-        2: "empty",
-        13: "empty",
         15: "too long, so only its start was embedded",
         16: "too long, so only its start was embedded",
         290: "IndexError: index out of range in self",
     }, describe(done)
+    assert "Empty lines: 2." in done.stdout
     assert rows(results)[:8] == saved
     check_alignment(rows(results)[8:], lines, vector_of, first=9, without={13, 290})
 

@@ -1,6 +1,7 @@
 """Tests marked ``gpu`` need a real one. They skip without it, or fail under ``--require-gpu``."""
 
 import fcntl
+import signal
 
 import pytest
 
@@ -15,6 +16,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "whole_card: fills the GPU or reads its free memory, so runs alone")
+    # A background job starts with SIGINT ignored. The processes that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

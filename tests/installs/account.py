@@ -86,7 +86,9 @@ class Installation:
             command = ("python", "-m", "oakum.testing", "--memory", "256MiB", "--", *command)
         elif has_real_gpu():
             options["CUDA_VISIBLE_DEVICES"] = ""
-        return self.account.run(*command, PYTHONWARNINGS="error", **options)
+        # Before 0.26, typer imports names that click has deprecated. Users are not shown that warning.
+        warnings = "error,ignore:'click.utils.:DeprecationWarning"
+        return self.account.run(*command, PYTHONWARNINGS=warnings, **options)
 
 
 def is_root():

@@ -45,6 +45,11 @@ def test_the_command_explains_itself(installed, command, mention):
     assert mention in installed.run("none", "oakum", *command, "--help", TERM="dumb").stdout
 
 
+def test_a_missing_option_is_named(installed):
+    done = installed.run("none", "oakum", "serve", "model:load", check=False, TERM="dumb")
+    assert (done.returncode, "Missing option '--socket'" in done.stderr) == (2, True), done.stderr
+
+
 @on_each_machine
 def test_a_service_outlives_its_worker(installed, machine):
     before, error, after = json.loads(installed.run(machine, "python", "programs/serve.py").stdout)

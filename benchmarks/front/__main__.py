@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import json
+import random
 import subprocess
 import sys
 import tempfile
@@ -16,7 +17,8 @@ from oakum.devices import machine
 
 HERE = Path(__file__).parent
 RUN = [sys.executable, "-m", "oakum", "run", "--limit=90%"]
-MODES = {"alone": [], "count": [*RUN, "--"], "adopt": [*RUN, "--adopt", "--"]}
+# A second process without Oakum shows how much two processes differ anyway.
+MODES = {"alone": [], "count": [*RUN, "--"], "adopt": [*RUN, "--adopt", "--"], "again": []}
 
 
 class Contender:
@@ -42,8 +44,13 @@ def program(name):
 
 
 def in_turns(contenders, rounds, question=""):
-    answers = [{name: each.measure(question) for name, each in contenders.items()} for _ in range(rounds)]
-    return {name: [answer[name] for answer in answers] for name in contenders}
+    # Shuffled, so that none always inherits the work which the same other one left to the driver.
+    order = random.Random(0)
+    answers = {name: [] for name in contenders}
+    for _ in range(rounds):
+        for name in order.sample(list(contenders), len(contenders)):
+            answers[name].append(contenders[name].measure(question))
+    return answers
 
 
 def row(subject, measured, target, holds, samples):
@@ -52,8 +59,7 @@ def row(subject, measured, target, holds, samples):
 
 
 def start_training(folder):
-    # A second process without Oakum shows how much two processes differ anyway.
-    return {name: [*prefix, *program("training")] for name, prefix in (MODES | {"again": []}).items()}
+    return {name: [*prefix, *program("training")] for name, prefix in MODES.items()}
 
 
 def measure_training(contenders):
@@ -75,9 +81,12 @@ def start_malloc(folder):
 
 def measure_malloc(contenders):
     for size in (2 << 20, 32 << 20, 1 << 30):
-        samples = {name: turns[1:] for name, turns in in_turns(contenders, 6, size).items()}
-        alone, count, adopt = (median(samples[name]) * 1e6 for name in MODES)
-        measured = f"{alone / adopt:.1f}x: {adopt:.2f} us adopted, {count:.1f} counted, {alone:.1f} alone"
+        samples = {name: turns[1:] for name, turns in in_turns(contenders, 12, size).items()}
+        alone, count, adopt, again = (median(samples[name]) * 1e6 for name in MODES)
+        measured = (
+            f"{alone / adopt:.1f}x: {adopt:.2f} us adopted, {count:.1f} counted, {alone:.1f} alone "
+            f"and {again:.1f} again"
+        )
         yield row(
             f"cudaMalloc and cudaFree, {format_size(size)}", measured, "10x", alone >= 10 * adopt, samples
         )

@@ -42,6 +42,7 @@ class Audit:
         self._lock = threading.RLock()
         self._tickets = itertools.count(1)
         self._entries = {}
+        self._forestalled = set()
 
     def begin(self, kind, **expectations):
         with self._lock:
@@ -72,6 +73,8 @@ class Audit:
         elif cause := entry.excuse(error):
             with self._lock:
                 self.excused[cause] += 1
+                if entry.raises is not None:
+                    self._forestalled.add(entry.kind)
         else:
             self.problem("unexplained", f"{_name(entry)} raised:\n{describe(error)}")
         self._end(entry, "refused" if isinstance(error, oakum.Busy) else "failed")
@@ -83,6 +86,11 @@ class Audit:
     def fault(self, kind):
         with self._lock:
             self.faults[kind] += 1
+
+    def untried(self):
+        """The faults that have never struck, because each time another one got there first."""
+        with self._lock:
+            return self._forestalled - self.faults.keys()
 
     def require(self, condition, text):
         if not condition:

@@ -75,12 +75,16 @@ class Soak:
         return self._elapsed() >= self._duration and len(self._readings) >= gauges.FEWEST_CHECKPOINTS
 
     def _round(self, lanes):
-        """False if a lane is stuck. The first round lasts until every scene has been played."""
+        """False if a lane is stuck. The first round lasts until every scene has had its effect."""
+
+        def has_tried_all():
+            return all(lane.has_played_all for lane in lanes) and not self._audit.untried()
+
         stop = threading.Event()
         threads = [lane.start(stop) for lane in lanes]
         try:
             time.sleep(min(self._duration / _ROUNDS, _LONGEST_ROUND))
-            wait_until(lambda: all(lane.has_played_all for lane in lanes), 3 * self._patience)
+            wait_until(has_tried_all, 3 * self._patience)
         finally:
             stop.set()
         wait_until(lambda: not any(thread.is_alive() for thread in threads), 2 * self._patience)

@@ -83,6 +83,27 @@ def test_a_wrong_a_lost_a_repeated_and_a_failed_request_are_each_reported(tmp_pa
     assert set(kinds.items()) <= found, output
 
 
+def test_a_fault_that_another_has_forestalled_is_injected_again(tmp_path):
+    sabotage = """
+        from benchmarks.soak.handles import Handles
+        from benchmarks.soak.rounds import Soak
+
+        def lanes(self):
+            errors = iter([KeyError()] * 100)
+
+            def poison(chance):
+                entry = self._audit.begin("poison", raises=ValueError, excuse=lambda error: "a blow")
+                self._audit.failed(entry, next(errors, ValueError()))
+
+            return {"only": ([poison], 0.002)}
+
+        Handles.lanes = lanes
+        Soak._is_over = lambda self: len(self._readings) == 1
+    """
+    _, record, output = soak(tmp_path, "--only", "handles", "--duration", "1ms", sabotage=sabotage)
+    assert (record["excused"], list(record["faults"])) == ({"a blow": 100}, ["poison"]), output
+
+
 def test_a_leak_shows_on_every_gauge(tmp_path):
     sabotage = """
         import os, subprocess, threading

@@ -1,11 +1,11 @@
 """Requests' way out, and their replies' way back, on whichever thread is concerned."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
+from oakum.core import memfd
 from oakum.core.errors import Unavailable
 from oakum.core.events import Event
 from oakum.core.spans import end_request, listeners
@@ -21,7 +21,7 @@ from oakum.service.transport import Outbox, size_of
 
 class Exchange:
     def __init__(self, limits: Limits, post: Callable[[object], None], wake: Callable[[], None]) -> None:
-        self.outbox = Outbox(os.memfd_create("oakum-arguments"))
+        self.outbox = Outbox(memfd.create("oakum-arguments"))
         self.dispatcher = Dispatcher(limits, self.outbox, post, wake)
         self.notes = Notes()
         self.completed = self.failed = 0

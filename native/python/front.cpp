@@ -67,6 +67,9 @@ void bind_front(nb::module_& module) {
   module.def("make_front_folder", front_folder);
   module.def("holders", holders, "index"_a);
   module.def(
+      "room", [](int index) { return without_gil([&] { return memory_of(index).meter.room(); }); },
+      "index"_a);
+  module.def(
       "read_ledger",
       [](const std::string& path) { return as_rows(without_gil([&] { return Ledger::read(path); })); },
       "path"_a);

@@ -166,6 +166,9 @@ def make_front_folder() -> str | None:
 def holders(index: int) -> list[tuple[str, str, bool, int, int]]:
     """This process's ``(GPU's UUID, holder, from the pool, bytes, peak)``. The holder ``""`` is the total."""
 
+def room(index: int) -> int:
+    """What all the processes that share that GPU's ``limit`` have left of it."""
+
 def read_ledger(path: str) -> list[tuple[str, str, bool, int, int]]:
     """The same, over all the processes whose ``OAKUM_LEDGER`` is that file."""
 

@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import sys
 import threading
 import weakref
 
@@ -21,7 +22,7 @@ from recovery.common import (
     wait_until,
     where,
 )
-from support import driver, isolated
+from support import driver, isolated, run_python
 
 
 class Array:
@@ -268,8 +269,34 @@ def test_a_vague_error_at_a_limit_that_binds_libraries_counts_as_out_of_memory()
     driver.allocate(32 * MIB)
     with raises(RuntimeError, "CUFFT_INTERNAL_ERROR"):
         work()
-    driver.allocate(30 * MIB)
+    driver.allocate(20 * MIB)
     assert work() == "cpu"
+
+
+def test_a_vague_error_counts_as_out_of_memory_when_another_process_has_spent_the_limit():
+    child = """
+import oakum
+from support import driver
+
+@oakum.guard(fallback=True)
+def work():
+    if oakum.current().type == "cuda":
+        driver.use()
+        raise RuntimeError("CUBLAS_STATUS_NOT_INITIALIZED")
+    return "cpu"
+
+print(work())
+"""
+    parent = f"""
+import subprocess, sys
+from support import driver
+
+driver.use()
+driver.allocate(60 << 20)
+subprocess.run([sys.executable, "-c", {child!r}], check=True)
+"""
+    command = ["-m", "oakum", "run", "--limit=64MiB", "--", sys.executable, "-c", parent]
+    assert run_python(command, gpus=1).stdout == "cpu\n"
 
 
 @isolated

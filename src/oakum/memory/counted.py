@@ -24,11 +24,6 @@ def by_library(index: int, *, pooled: bool | None = None) -> Counter[str]:
     return held
 
 
-def total(index: int) -> int:
-    """What this process has of the limit, caches included."""
-    return sum(size for _, holder, _, size, _ in _native.holders(index) if holder == TOTAL)
-
-
 def peaks(index: int) -> Counter[str]:
     """The most that each has held outside the pool."""
     most = Counter[str]()

@@ -12,7 +12,8 @@ from oakum.core.errors import ContextLost
 from oakum.devices.device import Device
 from oakum.memory import counted
 
-# With less than this free, or a twentieth of a small card, a library's vague error counts as out-of-memory.
+# With less than this left, a library's vague error counts as out-of-memory. For a small card it is a
+# twentieth. For a small limit it is a quarter, since one cuBLAS handle can take 64 MiB.
 _NEARLY_FULL = 256 << 20
 
 _NOTE = "Where it was raised (the frames were released, to free their memory):\n"
@@ -75,11 +76,12 @@ def _is_nearly_full(device: Device) -> bool:
     if device._ordinal not in _native.active_gpus():
         return False
     free, total = _native.device_memory(device._ordinal)
-    rooms = [(free, total)]
+    if free < min(_NEARLY_FULL, total // 20):
+        return True
     limit = _native.pool_limit(device._ordinal, total)
-    if limit is not None and counted.binds_libraries():  # They take a spent limit for a full card.
-        rooms.append((limit - counted.total(device._ordinal), limit))
-    return any(left < min(_NEARLY_FULL, whole // 20) for left, whole in rooms)
+    if limit is None or not counted.binds_libraries():
+        return False
+    return _native.room(device._ordinal) < min(_NEARLY_FULL, limit // 4)
 
 
 def _replace_traceback(error: BaseException) -> None:

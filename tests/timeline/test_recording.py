@@ -361,3 +361,31 @@ def test_a_write_of_another_process_never_lands_after_the_closing_bracket(path):
     trace.close()
     os.waitpid(child, 0)
     assert [record["name"] for record in records(path)] == ["first", "late"]
+
+
+@pytest.mark.parametrize("deed", ["write", "leave"])
+@isolated(on="none")
+def test_one_guest_does_not_unlock_the_file_for_another_of_its_process(path, deed):
+    def write_late(descriptor, data):
+        if b"late" in data:
+            other.start()
+            other.join(0.1)  # Time for a guest that does not wait to get ahead.
+            os.write(far, b"!")
+            wait_until(lambda: not trace.is_open)
+            time.sleep(0.05)
+        os.write(descriptor, data)
+
+    near, far = os.pipe()
+    trace = TraceFile.create(path, {"name": "first"})
+    if not (child := os.fork()):
+        file._write_all = write_late
+        guests = [TraceFile.join(trace.address) for _ in range(2)]
+        deeds = {"write": lambda: guests[1].write({"name": "other"}), "leave": lambda: guests.pop().leave()}
+        other = threading.Thread(target=deeds[deed])
+        guests[0].write({"name": "late"})
+        os._exit(0)
+    os.read(near, 1)
+    file._CLOSE_SECONDS = 60
+    trace.close()
+    os.waitpid(child, 0)
+    assert [record["name"] for record in records(path)] == ["first", "late"]

@@ -26,12 +26,13 @@ _STATE = len(_MARK)
 _OPEN, _STOPPED = 1, 0
 # For another process to finish its write, before the closing bracket. It may be frozen.
 _CLOSE_SECONDS = 1.0
+# One for all files. A lock on a pass is the process's, so any thread's unlock or close of the pass ends it.
+_lock = ProcessLock()
 
 
 class TraceFile:
     def __init__(self, descriptor: int, ticket: int, shared: mmap.mmap, maker: int | None = None) -> None:
         self._descriptor, self._pass, self._shared, self._maker = descriptor, ticket, shared, maker
-        self._lock = ProcessLock()
 
     @classmethod
     def create(cls, path: str | os.PathLike[str], first: Record) -> Self:
@@ -56,7 +57,7 @@ class TraceFile:
     @classmethod
     def join(cls, address: str) -> Self | None:
         """Opens another process's file by its ``address``. None if that recording is over."""
-        with contextlib.suppress(OSError), contextlib.ExitStack() as undo:
+        with _lock.here, contextlib.suppress(OSError), contextlib.ExitStack() as undo:
             # In another container the pid may be this process's, and closing a file drops its locks on it.
             if f"memfd:{_MARK.decode()}" not in os.readlink(address):
                 return None
@@ -83,7 +84,7 @@ class TraceFile:
     def write(self, *records: Record) -> None:
         """Does nothing once the file has stopped. If the disk refuses, it stops and raises ``OSError``."""
         data = "".join(f",\n{_encode(record)}" for record in records).encode()
-        with self._lock.here:
+        with _lock.here:
             if not self.is_open:
                 return
             try:
@@ -100,14 +101,18 @@ class TraceFile:
         self._shared[_STATE] = _STOPPED
 
     def leave(self) -> None:
-        """For a process that has joined. It takes no lock, so a forked child may call it."""
-        self._shared = mmap.mmap(-1, _STATE + 1)  # A state of its own, which is stopped.
-        for descriptor in (self._descriptor, self._pass):  # Another thread may be using them now.
-            weakref.finalize(self, os.close, descriptor)
+        """For a process that has joined. A forked child may call it."""
+        shared, self._shared = (
+            self._shared,
+            mmap.mmap(-1, _STATE + 1),
+        )  # A state of its own, which is stopped.
+        weakref.finalize(
+            self, _let_go, shared, self._descriptor, self._pass
+        )  # A write may be using them now.
 
     def close(self) -> None:
         """Only its maker ends the file. A forked child that leaves the same block changes nothing."""
-        with self._lock.here:
+        with _lock.here:
             if self._maker != os.getpid():
                 return
             self._maker = None
@@ -132,6 +137,13 @@ class TraceFile:
 
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+def _let_go(shared: mmap.mmap, *descriptors: int) -> None:
+    with _lock.here:
+        shared.close()
+        for descriptor in descriptors:
+            os.close(descriptor)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

@@ -85,7 +85,7 @@ bool Context::active() const {
   unsigned flags = 0;
   int is_active = 0;
   const cu::Result result = api.DevicePrimaryCtxGetState(device, &flags, &is_active);
-  return is_active || is_fatal(result);
+  return is_active || is_fatal(result) || (result == cu::kUnknown && handle_);
 }
 
 void Context::throw_if_lost() {

@@ -24,6 +24,7 @@ inline constexpr Result kNotInitialized = 3;
 inline constexpr Result kStubLibrary = 34;
 inline constexpr Result kDeviceUnavailable = 46;
 inline constexpr Result kNoDevice = 100;
+inline constexpr Result kInvalidContext = 201;
 inline constexpr Result kInvalidHandle = 400;
 inline constexpr Result kNotReady = 600;
 inline constexpr Result kContextIsDestroyed = 709;

@@ -7,7 +7,7 @@ constexpr int kPoolReleaseThreshold = 4, kPoolReservedNow = 5, kPoolUsedNow = 7;
 
 struct DriverPools {
   std::mutex mutex;
-  std::map<MemoryPool, int> gpus;
+  std::map<MemoryPool, std::optional<int>> gpus;
   std::set<MemoryPool> watched[kMaxGpus];
   std::size_t counted[kMaxGpus] = {};
 };
@@ -46,8 +46,10 @@ std::size_t survey(int gpu, bool trim) {
   return idle - driver_pools().counted[gpu];
 }
 
-int device_at(const cu::Location& location) {
-  return location.type == cu::kLocationTypeDevice ? location.id : int{OAKUM_CPU};
+// Managed memory that prefers no GPU has no owner: it moves to whichever uses it.
+std::optional<int> device_at(const cu::Location& location, int type) {
+  if (location.type == cu::kLocationTypeDevice) return location.id;
+  return type == cu::kAllocationTypePinned ? std::optional<int>(OAKUM_CPU) : std::nullopt;
 }
 
 // `owner` is called only once the driver has accepted the arguments.
@@ -87,7 +89,7 @@ cu::Result recounted(MemoryPool pool, bool destroys, Call call) {
 std::optional<int> gpu_of(MemoryPool pool) {
   const std::lock_guard lock(driver_pools().mutex);
   const auto known = driver_pools().gpus.find(pool);
-  return known == driver_pools().gpus.end() ? std::nullopt : std::optional(known->second);
+  return known == driver_pools().gpus.end() ? std::nullopt : known->second;
 }
 
 void watch_driver_pool(int gpu, MemoryPool pool) {
@@ -115,20 +117,20 @@ cu::Result cuDeviceGetDefaultMemPool(MemoryPool* pool, cu::Device device) {
 cu::Result cuMemGetMemPool(MemoryPool* pool, const cu::Location* location, int type) {
   return learn_owner(
       pool, [&] { return NEXT(cuMemGetMemPool)(pool, location, type); },
-      [&] { return device_at(*location); });
+      [&] { return device_at(*location, type); });
 }
 
 cu::Result cuMemGetDefaultMemPool(MemoryPool* pool, const cu::Location* location, int type) {
   return learn_owner(
       pool, [&] { return NEXT(cuMemGetDefaultMemPool)(pool, location, type); },
-      [&] { return device_at(*location); });
+      [&] { return device_at(*location, type); });
 }
 
 // A pool's properties begin as an allocation's do.
 cu::Result cuMemPoolCreate(MemoryPool* pool, const cu::AllocationProperties* properties) {
   return learn_owner(
       pool, [&] { return NEXT(cuMemPoolCreate)(pool, properties); },
-      [&] { return device_at(properties->location); });
+      [&] { return device_at(properties->location, properties->type); });
 }
 
 cu::Result cuMemPoolTrimTo(MemoryPool pool, std::size_t kept) {

@@ -125,7 +125,9 @@ bool SpillBackend::is_possible(Context& context) {
   cu::Allocation memory = 0;
   const cu::Result result = context.api.MemCreate(&memory, 2 * kMiB, &properties, 0);
   if (result == cu::kSuccess) context.api.MemRelease(memory);
-  return result != cu::kInvalidValue && result != cu::kNotSupported;
+  // These failures say nothing of host pages.
+  return result == cu::kSuccess || result == cu::kOutOfMemory || result == cu::kInvalidContext ||
+         result == cu::kContextIsDestroyed || is_fatal(result);
 }
 
 std::size_t SpillBackend::shorten(std::size_t size) {

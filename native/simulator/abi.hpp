@@ -16,7 +16,6 @@ using HostFunction = void (*)(void*);
 
 inline constexpr Result kDeinitialized = 4;
 inline constexpr Result kInvalidDevice = 101;
-inline constexpr Result kInvalidContext = 201;
 inline constexpr Result kInvalidPtx = 218;
 inline constexpr Result kOperatingSystem = 304;
 inline constexpr Result kIllegalState = 401;
@@ -43,6 +42,7 @@ inline constexpr int kAttributeHostNumaVirtualMemoryManagementSupported = 141;
 
 inline constexpr unsigned kMemAttachGlobal = 1;
 inline constexpr unsigned kMemAttachHost = 2;
+inline constexpr int kAllocationTypeManaged = 2;
 inline constexpr int kMemoryTypeHost = 1;
 inline constexpr int kMemoryTypeDevice = 2;
 inline constexpr std::size_t kIpcHandleSize = 64;

@@ -38,9 +38,10 @@ MemoryPool current_pool(Device device) {
   return chosen != nullptr ? chosen : default_pool(device);
 }
 
-// Pools of host and of managed memory are not simulated.
+// Pools of host memory are not simulated. The first GPU's pool stands in for a managed one.
 Device device_at(const Location* location, int type) {
   require(location != nullptr);
+  if (location->type != kLocationTypeDevice && type == kAllocationTypeManaged) return 0;
   require(location->type == kLocationTypeDevice && type == kAllocationTypePinned, kNotSupported);
   return location->id;
 }

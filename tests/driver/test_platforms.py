@@ -1,5 +1,6 @@
 """Each kind of driver and machine gets a working Oakum, or a message that names what it lacks."""
 
+import contextlib
 import ctypes
 import logging
 import os
@@ -127,6 +128,25 @@ def test_a_full_driver_passes_the_trials_of_spilling_and_sharing():
     assert _native.shareable_page(0) == driver.PAGE
 
 
+@pytest.mark.parametrize(("code", "is_refused"), [(OUT_OF_MEMORY, False), (304, True), (999, True)])
+@isolated
+def test_spilling_is_refused_whatever_error_its_trial_meets_but_a_lack_of_memory(code, is_refused):
+    oakum.allocate(MIB)
+    simulator.fail("cuMemCreate", error=code)
+    with pytest.raises(ValueError, match="spill must be 0") if is_refused else contextlib.nullcontext():
+        oakum.configure(spill="64MiB")
+    assert simulator.clear_failures() == 0
+
+
+@isolated(driver="wsl")
+def test_a_service_that_is_to_spill_where_it_cannot_fails_to_load():
+    with (
+        oakum.Service(lambda device: print, limit="32MiB", spill="64MiB") as service,
+        pytest.raises(oakum.Unavailable, match="spill must be 0 on cuda:0"),
+    ):
+        service.wait_ready()
+
+
 PROGRAM = "from support import driver; driver.use(); driver.allocate(8 << 20); driver.allocate(64 << 20)"
 
 
@@ -197,6 +217,35 @@ def test_a_service_replaces_a_worker_whose_hardware_has_failed():
 
 
 @isolated
+def test_a_gpu_that_cannot_even_tell_its_state_is_lost():
+    from oakum import _native
+
+    oakum.allocate(MIB)
+    for function in ("cuDevicePrimaryCtxGetState", "cuMemGetInfo"):
+        simulator.fail(function, error=999)
+    assert "(999)" in _native.context_fault(0)
+
+
+@isolated
+def test_python_and_the_core_agree_on_which_errors_are_fatal():
+    from oakum.core.classification_signs import FATAL_CODES
+
+    def is_fatal_to_the_core(code):
+        if not (child := os.fork()):
+            oakum.allocate(MIB)
+            simulator.fail("cuMemGetInfo", error=code)
+            try:
+                oakum.gpu().memory()
+            except oakum.OakumError as error:
+                os._exit("has faulted" in str(error))
+            os._exit(2)
+        return {0: False, 1: True}[os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])]
+
+    codes = {*range(200, 230), *range(700, 730), *range(800, 815), *range(900, 920), *FATAL_CODES}
+    assert set(filter(is_fatal_to_the_core, codes)) == FATAL_CODES
+
+
+@isolated
 def test_one_unknown_error_does_not_condemn_a_context():
     from oakum import _native
 
@@ -253,4 +302,13 @@ def test_a_pool_that_was_found_by_its_location_counts_there(function):
     oakum.configure(0, limit="2MiB")
     oakum.configure(1, limit="40MiB")
     pool = ok(getattr(cuda, function)(location, cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED))
+    assert [cuda.cuMemAllocFromPoolAsync(30 * MIB, pool, 0)[0] for _ in range(2)] == [0, OUT_OF_MEMORY]
+
+
+@isolated
+def test_a_managed_pool_that_prefers_no_gpu_counts_on_its_streams():
+    oakum.install(limit="40MiB")
+    cuda = foreign()
+    managed = cuda.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_MANAGED
+    pool = ok(cuda.cuMemGetDefaultMemPool(cuda.CUmemLocation(), managed))
     assert [cuda.cuMemAllocFromPoolAsync(30 * MIB, pool, 0)[0] for _ in range(2)] == [0, OUT_OF_MEMORY]

@@ -27,7 +27,7 @@ ALLOCATOR_ERRORS = frozenset({("torch", "OutOfMemoryError"), ("cupy", "OutOfMemo
 # Codes
 
 OUT_OF_MEMORY_CODE = 2
-FATAL_CODES = frozenset({226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
+FATAL_CODES = frozenset({214, 220, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911})
 
 CODE_ATTRIBUTES = {
     ("torch", "AcceleratorError"): "error_code",
@@ -51,12 +51,13 @@ _UNQUOTED = r"(?<!['\"])"
 FATAL = _any(
     r"CUDA_ERROR_(?:CONTAINED|ILLEGAL_ADDRESS|LAUNCH_TIMEOUT|ASSERT|HARDWARE_STACK_ERROR|ILLEGAL_INSTRUCTION"
     r"|MISALIGNED_ADDRESS|INVALID_ADDRESS_SPACE|INVALID_PC|LAUNCH_FAILED|TENSOR_MEMORY_LEAK"
-    r"|MPS_CLIENT_TERMINATED|EXTERNAL_DEVICE)\b",
+    r"|MPS_CLIENT_TERMINATED|EXTERNAL_DEVICE|(?:ECC|NVLINK)_UNCORRECTABLE)\b",
     r"cudaError(?:Contained|IllegalAddress|LaunchTimeout|Assert|HardwareStackError|IllegalInstruction"
     r"|MisalignedAddress|InvalidAddressSpace|InvalidPc|LaunchFailure|TensorMemoryLeak|MpsClientTerminated"
-    r"|ExternalDevice)\b",
+    r"|ExternalDevice|(?:ECC|Nvlink)Uncorrectable)\b",
     _UNQUOTED + r"(?:device-side assert triggered|an illegal (?:memory access|instruction) was encountered"
-    r"|unspecified launch failure|the launch timed out and was terminated)",
+    r"|unspecified launch failure|the launch timed out and was terminated"
+    r"|uncorrectable (?:ECC error encountered|NVLink error detected))",
     # These could describe a CPU too, so CUDA has to be named.
     r"(?:CUDA|cuDNN|cuBLAS).{0,200}?(?:misaligned address|hardware stack error|invalid program counter"
     r"|illegal memory access|not supported on global/shared address space|invalid access of peer GPU memory"

@@ -49,6 +49,8 @@ class Tenancy:
         self.wait_for_room()
         set_default(self.device)
         use(self.device)
+        if self.is_gpu and "spill" in settings:
+            _native.device_memory(self.device._ordinal)  # A GPU that cannot spill says so at its first use.
         if "limit" in settings:
             self.limit = _native.pool_limit(self.device._ordinal, total_memory(self.device))
         self.apply_allowance()

@@ -104,6 +104,7 @@ def test_a_bad_frame_costs_only_its_connection():
         encode("status", version=oakum.__version__, after=[{}, None, 0]): b'"state": "ready"',
     }
     with serving() as server, oakum.connect(server.path).wait_ready(LONG) as call:
+        wait_until(lambda: "Ready" in server.log())  # Its own link to the worker may come after a client's.
         worker, before = call(os.getpid), len(descriptors(server.pid))
         for frame, reply in replies.items():
             with dial(server.path) as stream:

@@ -1,5 +1,6 @@
 """The mistakes of a first day: each gets a message that names the cause and the way out."""
 
+import dataclasses
 import logging
 import pickle
 import sys
@@ -10,6 +11,7 @@ import pytest
 import oakum
 from recovery.common import raises
 from service.common import family, named, quietly, tidy
+from service.models import OnUnpickle
 from support import isolated
 
 
@@ -146,3 +148,25 @@ def test_real_libraries_that_are_given_host_arrays_say_to_move_them():
     with oakum.Service(load) as service:
         errors = [service.submit(name, batch).exception() for name, batch in batches.items()]
     assert [error for error in errors if "oakum.to(" not in str(getattr(error, "__notes__", ""))] == []
+
+
+@dataclasses.dataclass(frozen=True)
+class Frozen(Exception):
+    path: str
+
+
+def refuse(path):
+    raise Frozen("model.pt")
+
+
+@isolated(on="none")
+def test_an_error_that_is_frozen_takes_its_note_and_stays_itself():
+    quietly()
+    with oakum.Service(refuse) as service, pytest.raises(oakum.Unavailable) as caught:
+        service.wait_ready()
+    assert caught.value.__cause__ == Frozen("model.pt")
+    assert "with the device as its 'path'" in caught.value.__cause__.__notes__[0]
+
+    with oakum.Service(lambda device: lambda: OnUnpickle(refuse, "")) as service:
+        error = service.submit().exception()
+    assert (error, "could not be unpickled" in error.__notes__[0]) == (Frozen("model.pt"), True)

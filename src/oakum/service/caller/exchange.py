@@ -8,6 +8,7 @@ from typing import Any
 from oakum.core import memfd
 from oakum.core.errors import Unavailable
 from oakum.core.events import Event
+from oakum.core.notes import add_note
 from oakum.core.spans import end_request, listeners
 from oakum.service import errors, frames
 from oakum.service.caller.dispatcher import Dispatcher, Failures, Limits
@@ -115,7 +116,7 @@ class Exchange:
             try:
                 value = link.inbox.take(parcel)
             except errors.containable() as error:
-                error.add_note(f"The worker's answer to {self._limits.name} could not be unpickled here.")
+                add_note(error, f"The worker's answer to {self._limits.name} could not be unpickled here.")
                 self._fail_to_read(link, request, error, is_last=kind != frames.ITEM)
                 return
         if kind == frames.ITEM:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TypeVar, cast
 
 from oakum import _native
 from oakum.core.errors import Unavailable
+from oakum.core.notes import add_note
 from oakum.frameworks.sharing import is_model
 from oakum.service.weights import hints
 from oakum.service.weights.link import Key, Link, Message
@@ -173,8 +174,7 @@ def explain(error: BaseException) -> str | None:
     refused = isinstance(error, ValueError | TypeError) and hints.HOST_SIGNS.search(text)
     if not ((on_gpu and hints.GPU_SIGNS.search(text)) or (on_host and refused)):
         return None
-    if hints.MAY_HAVE_WRITTEN not in getattr(error, "__notes__", ()):
-        error.add_note(hints.MAY_HAVE_WRITTEN)
+    add_note(error, hints.MAY_HAVE_WRITTEN)
     return hints.MAY_HAVE_WRITTEN
 
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 
 from oakum.core.classification import summarize
+from oakum.core.notes import add_note
 
 ON_THE_HOST = (
     "A service's arguments arrive on the host: move them with oakum.to(...) in what load returns. "
@@ -22,7 +23,7 @@ _MIXED_DEVICES = re.compile(
 def explain_request(error: BaseException) -> None:
     """For a GPU's worker. The same code works on the CPU, so the first GPU is where people meet this."""
     if _MIXED_DEVICES.match(summarize(error)):
-        _note(error, ON_THE_HOST)
+        add_note(error, ON_THE_HOST)
 
 
 def explain_load(error: BaseException, load: Callable[..., object]) -> None:
@@ -30,13 +31,8 @@ def explain_load(error: BaseException, load: Callable[..., object]) -> None:
     with contextlib.suppress(TypeError, ValueError):  # It has no signature.
         name = next(iter(inspect.signature(load).parameters), "")
         if not re.search(r"^(d?|_.*|args)$|dev|gpu", name.lower()):
-            _note(
+            add_note(
                 error,
                 f"load is called once in each worker, with the device as its {name!r}. "
                 "It must return the function or model that answers requests.",
             )
-
-
-def _note(error: BaseException, text: str) -> None:
-    if text not in getattr(error, "__notes__", ()):  # One error object can be raised many times.
-        error.add_note(text)

@@ -118,3 +118,14 @@ class OnPickle(OnUnpickle):
     def __reduce__(self):
         self._call[0](*self._call[1:])
         return int, ()
+
+
+_kept = []
+
+
+def keep(array):
+    _kept.append(array)
+
+
+def range_of_kept():
+    return int(_kept[-1].min()), int(_kept[-1].max())

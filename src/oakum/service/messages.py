@@ -147,6 +147,8 @@ class Update(NamedTuple):
     status: Status
     departures: list[Departure]
     events: list[Event]
+    living: frozenset[int]
+    """The pids of all workers, loading and leaving ones too."""
 
 
 class Output(NamedTuple):

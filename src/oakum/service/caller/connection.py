@@ -42,6 +42,8 @@ class Connection:
         self._poller.register(self._far_bell, select.POLLIN)
         self._returns: dict[int, Link] = {}
         self._wire: Wire | None = None
+        self._strays: set[int] = set()
+        """The pids of workers whose links ended with a wire. They may live on, and keep arguments."""
 
         self.status: Status | None = None
         self.state = "starting"
@@ -236,6 +238,9 @@ class Connection:
             self.exchange.notes.deliver(event)
         with self._lock:
             self.status, self.state = status, status.state
+            for pid in {link.pid for link, _ in guilty} | (self._strays - update.living):
+                self._strays.discard(pid)
+                self.exchange.outbox.forget(pid)
             fatal = [(self._dispatcher.disconnect(link, verdicts), link) for link, verdicts in guilty]
             refused = self._dispatcher.update(status)
             if status.settled or status.trouble:
@@ -286,6 +291,7 @@ class Connection:
         for link in list(self._dispatcher.links.values()):
             if self._origin.is_owner and not self._has_asked_to_close:
                 processes.kill_group(link.pid)
+            self._strays.add(link.pid)
             self._drain(link)
             with self._lock:
                 started = link.sent.keys() - {request.ticket for request in link.recall()}

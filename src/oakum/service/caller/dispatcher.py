@@ -192,12 +192,11 @@ class Dispatcher:
         return failures
 
     def disconnect(self, link: Link, verdicts: dict[int, Problem]) -> Failures:
-        """The worker has gone. Requests without a verdict had not started, and wait for ``update``."""
+        """The link has ended. Requests without a verdict had not started, and wait for ``update``."""
         link.verdicts = verdicts
         del self.links[link.worker]
         self.router.active = [other for other in self.router.active if other is not link]
         link.hang_up()
-        self._outbox.forget(link.pid)
         # A direct request's own thread settles it, since the reply may be waiting on the line.
         failures = self.settle([request for request in link.sent.values() if not request.is_direct])
         if not link.sent:

@@ -86,7 +86,7 @@ class Callers:
                     Departure(member.number, ticket * (caller.number == guilty), problem)
                 )
 
-    def update(self, status: Status, ready: list[Member]) -> None:
+    def update(self, status: Status, ready: list[Member], living: frozenset[int]) -> None:
         if status != self._status or self._events:
             self._status, self._changed_at = status, time.monotonic_ns()
         status = status._replace(is_shared=len(self.all) > 1, changed_at=self._changed_at)
@@ -97,6 +97,6 @@ class Callers:
                 caller.link(member)
             own = status._replace(refreshed=caller.refreshed)
             if own != caller.told or caller.departures or self._events:
-                caller.wire.post(Update(own, caller.departures, self._events))
+                caller.wire.post(Update(own, caller.departures, self._events, living))
                 caller.told, caller.departures = own, []
         self._events = []

@@ -85,7 +85,7 @@ class Supervisor:
             due = self._tend(now)
             ready = [member for _, member in self._members() if member.role in (ACTIVE, STANDBY)]
             status = self._status(ready)
-            self._callers.update(status, ready)
+            self._callers.update(status, ready, frozenset(member.pid for _, member in self._members()))
             if self._is_awaited and (status.settled or status.trouble):
                 self._is_awaited, due = False, now
             self._wait(min(due, now + self._nap) - time.monotonic())

@@ -65,10 +65,10 @@ def gpu_array(device, size):
 
 
 def tally(path, line="ran"):
-    """Appends a line, and returns how many the file has."""
-    with open(path, "a") as file:
-        file.write(f"{line}\n")
-    return len(lines(path))
+    """Appends a line, and returns its number, whatever other processes append meanwhile."""
+    with open(path, "ab", buffering=0) as file:
+        file.write(f"{line}\n".encode())
+        return Path(path).read_bytes().count(b"\n", 0, file.tell())
 
 
 def lines(path):

@@ -123,6 +123,19 @@ def test_thousands_of_waiting_acalls_need_no_threads_and_keep_their_order():
 
 
 @isolated
+def test_acall_threads_never_outnumber_the_calls_that_ran_at_once():
+    work = oakum.guard(abs)
+
+    async def main():
+        for _ in range(1000):
+            assert await asyncio.gather(*map(work.acall, range(-4, 0))) == [4, 3, 2, 1]
+
+    sys.setswitchinterval(1e-5)
+    asyncio.run(main())
+    assert 1 <= sum(thread.name.startswith("oakum-acall") for thread in threading.enumerate()) <= 4
+
+
+@isolated
 def test_a_cancelled_acall_leaves_the_queue_or_keeps_its_slot_until_its_thread_ends():
     runs, finish = [], threading.Event()
 

@@ -171,6 +171,7 @@ def test_200_photos_of_up_to_100_megapixels_are_all_scored_within_1_gib(tmp_path
     warm = time.perf_counter()
     results = photos["rank"]([tmp_path / name for name in sizes])
     ranked = time.perf_counter()
+    photos["score"](smallest)  # A fallback empties the pool, and the last photo may have been one.
     for name in sizes:
         (tmp_path / name).unlink()
     on_gpu = [sizes[result.name] for result in results if result.device == "cuda:0"]
@@ -191,5 +192,5 @@ def test_200_photos_of_up_to_100_megapixels_are_all_scored_within_1_gib(tmp_path
     fitting = (1 << 30) / 16e6
     assert max(on_gpu) < fitting
     assert min(on_cpu) > 0.95 * fitting
-    assert 0 < memory.peak <= 1 << 30
+    assert 0 < released <= memory.peak <= 1 << 30
     assert memory.used == memory.cached == sys.modules["cupy"].get_default_memory_pool().total_bytes() == 0

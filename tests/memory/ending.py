@@ -10,9 +10,8 @@ import os
 import sys
 import threading
 
-from cuda import pathfinder
-
 import oakum
+from oakum.memory import handles
 from oakum.testing import fault
 
 MiB = 1 << 20
@@ -81,7 +80,7 @@ def in_a_forked_child():
 
 def main(name, runs):
     oakum.gpus()
-    pathfinder.load_nvidia_dynamic_lib("cublas")  # Slow to find, so once for all runs.
+    handles._load("cublas")  # Slow to find, so once for all runs.
     gc.freeze()
     statuses = []
     while len(statuses) < runs:

@@ -1,13 +1,14 @@
 import ctypes
 import gc
 import itertools
+import subprocess
 import threading
 
 import pytest
 
 import oakum
 from oakum.testing import hog, simulator
-from support import driver, isolated
+from support import driver, isolated, run_python
 
 MiB = 1 << 20
 LIBRARIES = ["cublas", "cublaslt", "cudnn", "cusolver", "cusparse"]
@@ -30,6 +31,14 @@ def test_a_handle_has_one_borrower_and_is_then_reused():
             assert first != second or library == "cublaslt", library
         with oakum.handle(library) as again:
             assert again in (first, second)
+
+
+def test_the_simulator_keeps_its_stand_ins_where_nvidias_libraries_are_installed(tmp_path):
+    (tmp_path / "lib").mkdir()
+    build = ["cc", "-shared", "-x", "c", "-", "-Wl,-soname,libcublas.so.13"]
+    subprocess.run([*build, "-o", tmp_path / "lib" / "libcublas.so.13"], input=b"int unusable;", check=True)
+    code = "import oakum\nwith oakum.handle('cublas'): print(oakum.gpu(0).memory().free >> 20)"
+    assert run_python(code, gpus=1, env={"CONDA_PREFIX": tmp_path}).stdout == "192\n"
 
 
 @isolated

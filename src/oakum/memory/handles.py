@@ -1,6 +1,7 @@
 """Library handles that outlive threads: each is lent to one borrower at a time, and then kept."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
@@ -57,6 +58,8 @@ def _making_room(index: int, borrow: Callable[[], _native.Loan]) -> _native.Loan
 
 def _load(library: str) -> None:
     """NVIDIA's wheels are not on the loader's path. If there is none, the core says what is missing."""
+    if "OAKUM_SIMULATOR_LEDGER" in os.environ:
+        return  # The simulator's stand-ins are on the path, and NVIDIA's libraries cannot run on it.
     from cuda import pathfinder
 
     with contextlib.suppress(pathfinder.DynamicLibNotFoundError):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import oakum
+from oakum.core.locks import new_lock
 
 _MOST_PROBLEMS_KEPT = 20
 
@@ -39,7 +40,7 @@ class Audit:
     def __init__(self):
         self.requests, self.faults, self.excused, self.problems = Counter(), Counter(), Counter(), Counter()
         self.details = []
-        self._lock = threading.RLock()
+        self._lock = new_lock()
         self._tickets = itertools.count(1)
         self._entries = {}
         self._forestalled = set()

@@ -8,6 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from oakum.core.locks import new_lock
+
 if TYPE_CHECKING:
     import logging
 
@@ -50,7 +52,7 @@ class _Window:
 _Topic = tuple[str, str | None]
 
 # Reentrant, because a signal handler or a finalizer may emit while its thread is already in here.
-_lock = threading.RLock()
+_lock = new_lock()
 _callbacks: dict[object, Callable[[Event], object]] = {}
 _windows: dict[_Topic, _Window] = {}
 _timer: threading.Timer | None = None
@@ -170,7 +172,7 @@ def _sum_up_all() -> None:
 
 def _start_afresh() -> None:
     global _lock, _timer
-    _lock, _timer = threading.RLock(), None
+    _lock, _timer = new_lock(), None
     _windows.clear()
 
 

@@ -1,18 +1,35 @@
-"""Locks that another process cannot keep for ever, by forking or by holding on."""
+"""Locks that are never left held: not by Ctrl-C, by a fork, or by another process that holds on."""
 
+import _thread
 import fcntl
 import os
-import threading
+import sys
 import time
 import weakref
 from collections.abc import Callable
+
+
+class _LockWithNoGap(_thread.RLock):  # type: ignore[misc]
+    """Python 3.14 runs signal handlers after a built-in ``__enter__``, before the block is protected.
+
+    It runs none after reading an attribute, or after returning from a Python function.
+    """
+
+    _taken = property(_thread.RLock.acquire)
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        return self._taken  # type: ignore[no-any-return]
+
+
+#: Makes a reentrant lock, which ``with`` releases wherever Ctrl-C lands.
+new_lock = _LockWithNoGap if sys.version_info[:2] == (3, 14) else _thread.RLock
 
 
 class ProcessLock:
     """Reentrant, for signal handlers and finalizers. A forked child finds it free, whoever held it."""
 
     def __init__(self) -> None:
-        self.here = threading.RLock()
+        self.here = new_lock()
         """This process's lock. Use it as ``with lock.here:``, which releases the one that it took."""
         _locks.add(self)
 
@@ -35,7 +52,7 @@ _locks: weakref.WeakSet[ProcessLock] = weakref.WeakSet()
 
 def _start_afresh() -> None:
     for lock in _locks:
-        lock.here = threading.RLock()
+        lock.here = new_lock()
 
 
 os.register_at_fork(after_in_child=_start_afresh)

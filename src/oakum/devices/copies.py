@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Generic, TypeVar
 
+from oakum.core.locks import new_lock
 from oakum.devices import choice
 from oakum.memory import caches
 
@@ -27,7 +28,7 @@ class _Copy(Generic[T]):
     value: T
 
     def __init__(self) -> None:
-        self.lock = threading.Lock()
+        self.lock = new_lock()
         self.builder: int | None = None  # The thread that is building it, or did.
         self.built_at = 0
         self.held_after = 0

@@ -1,10 +1,10 @@
 """What GPUs this machine has. Asking starts no driver here, so it makes no context and spares ``fork``."""
 
 import os
-import threading
 from typing import NamedTuple
 
 from oakum import _native
+from oakum.core.locks import new_lock
 
 
 class Card(NamedTuple):
@@ -39,7 +39,7 @@ class Machine(NamedTuple):
         return f"the driver sees {seen}{hidden}"
 
 
-_lock = threading.RLock()
+_lock = new_lock()
 _known: Machine | None = None
 
 
@@ -81,7 +81,7 @@ def _ask(visible: str | None) -> Machine:
 
 def _renew_lock() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
 
 
 os.register_at_fork(after_in_child=_renew_lock)

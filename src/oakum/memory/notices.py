@@ -10,11 +10,12 @@ import threading
 
 from oakum import _native
 from oakum.core.events import emit
+from oakum.core.locks import new_lock
 
 _REASONS = {"spill": "no_room", "wake": "allocation", "ipc_refused": "adopted", "refused": "error"}
 
 # Reentrant, because an event's callback may call something that delivers.
-_lock = threading.RLock()
+_lock = new_lock()
 _pipe: tuple[int, int] | None = None
 _unread = bytearray()
 
@@ -59,7 +60,7 @@ def _watch(descriptor: int) -> None:
 def _listen_afresh() -> None:
     """A forked child's notices must not reach its parent."""
     global _lock, _pipe
-    inherited, _pipe, _lock = _pipe, None, threading.RLock()
+    inherited, _pipe, _lock = _pipe, None, new_lock()
     _unread.clear()
     if inherited is not None:
         listen()

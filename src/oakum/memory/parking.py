@@ -1,12 +1,12 @@
 """Parks a GPU's pooled memory on the host, and brings it back."""
 
 import os
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from oakum import _native
 from oakum.core.events import emit
+from oakum.core.locks import new_lock
 from oakum.core.sizes import format_size
 from oakum.memory import caches, counted, notices
 
@@ -14,7 +14,7 @@ from oakum.memory import caches, counted, notices
 sleepers: set[int] = set()
 
 # Reentrant, because emptying a cache can run a finalizer that makes a guarded call.
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +80,7 @@ def _left_by(index: int, left: int) -> dict[str, int]:
 
 def _start_afresh() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
     sleepers.clear()
 
 

@@ -10,12 +10,12 @@ safe because the interpreter changes threads only after a call or in a loop, and
 
 import itertools
 import os
-import threading
 from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from oakum.core.locks import new_lock
 from oakum.devices.device import Device
 
 
@@ -54,7 +54,7 @@ _deciding = 0  # Above 0 while ``ask`` chooses a seat for a request that is in n
 _numbers = itertools.count(1)
 _last_chosen: dict[Device, int] = {}
 # Reentrant, because a signal handler or a finalizer may make a guarded call.
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 def admit_if_idle(request: Request, seat: Seat) -> bool:
@@ -210,7 +210,7 @@ def _admit(request: Request, seat: Seat) -> None:
 
 def _forget_other_threads() -> None:
     global _lock, _deciding
-    _lock, _deciding = threading.RLock(), 0
+    _lock, _deciding = new_lock(), 0
     running.clear()
     _lanes.clear()
 

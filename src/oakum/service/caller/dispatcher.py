@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from oakum.core.errors import Busy, Unavailable
+from oakum.core.locks import new_lock
 from oakum.core.sizes import format_size
 from oakum.service.caller.link import Link
 from oakum.service.caller.request import Request
@@ -37,7 +38,7 @@ class Dispatcher:
     def __init__(
         self, limits: Limits, outbox: Outbox, post: Callable[[object], None], wake: Callable[[], None]
     ) -> None:
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.router = Router(limits.rules)
         self.links: dict[int, Link] = {}
         self.requests: dict[int, Request] = {}

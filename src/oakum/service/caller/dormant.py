@@ -1,10 +1,10 @@
 """A service at the top of a module, which its own workers import. Starting it there would never end."""
 
-import threading
 import traceback
 from collections.abc import Callable
 
 from oakum.core.errors import Unavailable
+from oakum.core.locks import new_lock
 from oakum.service import processes
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.dispatcher import Limits
@@ -27,7 +27,7 @@ class DormantSession(Session):
 
     def __init__(self, name: str, make: Callable[[], tuple[Origin, Limits]]) -> None:
         self.name, self.connection, self.is_closed = name, None, False
-        self._make, self._waking = make, threading.RLock()
+        self._make, self._waking = make, new_lock()
 
     def connect(self) -> Connection:
         with self._waking:

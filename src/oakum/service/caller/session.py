@@ -4,16 +4,16 @@ import atexit
 import os
 import socket
 import sys
-import threading
 import weakref
 
 from oakum.core.errors import Unavailable
+from oakum.core.locks import new_lock
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.dispatcher import Limits
 from oakum.service.caller.origin import Origin, Source
 from oakum.service.messages import Status
 
-_lock = threading.RLock()
+_lock = new_lock()
 _sessions: "weakref.WeakSet[Session]" = weakref.WeakSet()
 # A connection's thread keeps it in here until it has ended, which may be after its session has gone.
 _connections: "weakref.WeakKeyDictionary[Connection, Source]" = weakref.WeakKeyDictionary()
@@ -82,7 +82,7 @@ def _close_all() -> None:
 
 def _start_afresh() -> None:
     global _lock
-    _lock = threading.RLock()
+    _lock = new_lock()
     for connection, origin in list(_connections.items()):
         origin.disown()
         connection.disinherit()

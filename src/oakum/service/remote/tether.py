@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable
 
 from oakum.core.errors import Unavailable
+from oakum.core.locks import new_lock
 from oakum.service.caller.connection import Connection
 from oakum.service.caller.dispatcher import Limits
 from oakum.service.messages import Rules
@@ -28,7 +29,7 @@ class Tether:
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._connection: Connection | None = None
         self._reported: Counter[str] = Counter()
         self._load = (0, 0)

@@ -2,11 +2,11 @@
 
 import os
 import pickle
-import threading
 import weakref
 from typing import Any
 
 from oakum._native import HostMapping
+from oakum.core.locks import new_lock
 from oakum.service.transport.blocks import REFERENCE, STRETCH, UNREAD, File, claims_of, opened
 
 _MOST_MAPPINGS = 1024
@@ -21,7 +21,7 @@ class Inbox:
     def __init__(self, fd: int) -> None:
         self._file: File | None = File(fd)
         self._mappings: dict[int, HostMapping] = {}  # By offset. The most recently used is last.
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def take(self, parcel: bytes) -> Any:
         """A value that owns its memory. The block is free afterwards, even if unpickling fails."""

@@ -2,10 +2,10 @@
 
 import itertools
 import os
-import threading
 from collections import defaultdict, deque
 
 from oakum._native import CPU, HostMapping, address_of, copy_bytes
+from oakum.core.locks import new_lock
 from oakum.service.transport.blocks import (
     ALIGNMENT,
     HEADER,
@@ -51,7 +51,7 @@ class Outbox:
         self._file: File | None = File(fd)
         self._replies = replies
         self._picklers: list[Pickler] = []
-        self._lock = threading.RLock()  # A finalizer may release a parcel while its thread is in here.
+        self._lock = new_lock()  # A finalizer may release a parcel while its thread is in here.
         self._serials = itertools.count()
         self._end = 0
         self._sent: dict[bytes, _Block] = {}

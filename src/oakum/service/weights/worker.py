@@ -3,13 +3,13 @@
 import contextlib
 import os
 import socket
-import threading
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, cast
 
 from oakum import _native
 from oakum.core.errors import Unavailable
+from oakum.core.locks import new_lock
 from oakum.core.notes import add_note
 from oakum.frameworks.sharing import is_model
 from oakum.service.weights import hints
@@ -29,7 +29,7 @@ class _Session:
     def __init__(self, channel: socket.socket, device: "Device", on_shared: Callable[[int], None]) -> None:
         self.pid = os.getpid()
         self.link, self.device, self.on_shared = Link(channel), device, on_shared
-        self.lock = threading.RLock()
+        self.lock = new_lock()
         self.loading, self.building = True, False
         self.unnamed = 0
         self.shared_bytes = 0

@@ -12,6 +12,7 @@ import threading
 from typing import Any
 
 from oakum.core.events import on_event
+from oakum.core.locks import new_lock
 from oakum.service import frames
 from oakum.service.messages import Log, Output
 from oakum.service.wire import Wire
@@ -33,7 +34,7 @@ class Forwarder:
         self.is_forked = False
         self._wire = wire
         self._thread = threading.get_ident()
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def install(self, log_levels: dict[str, int]) -> None:
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))

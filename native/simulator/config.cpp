@@ -1,5 +1,6 @@
 #include "config.hpp"
 
+#include <algorithm>
 #include <charconv>
 #include <cstdarg>
 #include <cstdio>
@@ -41,7 +42,7 @@ void parse_driver(const char* value, Config& into) {
     std::string_view flag = rest.substr(0, rest.find(','));
     rest.remove_prefix(flag.size() + (flag.size() < rest.size()));
     if (flag == "old") {
-      into.driver_version = 12020;
+      into.driver_version = std::min(into.driver_version, 12020);
     } else if (flag == "oldest") {
       into.driver_version = 12000;
     } else if (flag == "no-vmm") {

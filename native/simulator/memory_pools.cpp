@@ -40,6 +40,7 @@ MemoryPool current_pool(Device device) {
 
 // Pools of host memory are not simulated. The first GPU's pool stands in for a managed one.
 Device device_at(const Location* location, int type) {
+  require(config().driver_version >= 13000, kNotSupported);
   require(location != nullptr);
   if (location->type != kLocationTypeDevice && type == kAllocationTypeManaged) return 0;
   require(location->type == kLocationTypeDevice && type == kAllocationTypePinned, kNotSupported);

@@ -40,3 +40,12 @@ def test_a_handle_takes_memory_keeps_its_stream_and_pins_the_context(kind):
         assert call("Destroy", handle) == 0
     assert (simulator.live(kind), simulator.live("bytes")) == (0, 0)
     assert [simulator.live("contexts", index) for index in (0, 1)] == [0, 1]
+
+
+@isolated
+def test_cusolver_starts_deterministic_and_refuses_a_mode_that_it_lacks():
+    library, handle, mode = ctypes.CDLL("libcusolver.so.12"), ctypes.c_void_p(), ctypes.c_int()
+    with driver.context(0):
+        assert library.cusolverDnCreate(ctypes.byref(handle)) == 0
+        assert (library.cusolverDnGetDeterministicMode(handle, ctypes.byref(mode)), mode.value) == (0, 1)
+        assert [library.cusolverDnSetDeterministicMode(handle, each) for each in range(4)] == [3, 0, 0, 3]

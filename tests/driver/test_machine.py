@@ -1,6 +1,7 @@
 """The simulated machine: its kinds of driver, its visible GPUs, and processes that share its cards."""
 
 import contextlib
+import ctypes
 import os
 import resource
 import signal
@@ -141,3 +142,11 @@ def test_a_bad_variable_is_named(name, value):
     assert done.returncode == -signal.SIGABRT
     assert f"{variable} must" in done.stderr
     assert f'not "{value}"' in done.stderr
+
+
+@isolated(driver=("oldest", "old"))
+def test_of_two_old_drivers_the_older_counts_and_it_lacks_the_newest_functions():
+    cuda, version = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    assert (cuda.cuInit(0), cuda.cuDriverGetVersion(ctypes.byref(version)), version.value) == (0, 0, 12000)
+    first_gpu = (ctypes.c_int * 2)(1, 0)
+    assert cuda.cuMemGetDefaultMemPool(ctypes.byref(ctypes.c_void_p()), first_gpu, 1) == 801

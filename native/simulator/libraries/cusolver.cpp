@@ -23,11 +23,14 @@ OAKUM_SIM_EXPORT int cusolverDnGetStream(void* handle, void** stream) {
 }
 
 OAKUM_SIM_EXPORT int cusolverDnSetDeterministicMode(void* handle, int mode) {
+  if (mode != 1 && mode != 2) return kCusolver.invalid_value;
   return oakum_sim_handle_set_mode(kCusolver, __func__, handle, "deterministic", mode);
 }
 
 OAKUM_SIM_EXPORT int cusolverDnGetDeterministicMode(void* handle, int* mode) {
-  return oakum_sim_handle_get_mode(kCusolver, __func__, handle, "deterministic", mode);
+  const int status = oakum_sim_handle_get_mode(kCusolver, __func__, handle, "deterministic", mode);
+  if (status == 0 && *mode == 0) *mode = 1;  // It has never been set.
+  return status;
 }
 
 }  // namespace oakum::sim

@@ -3,7 +3,10 @@ import random
 import signal
 import threading
 
-from oakum.core.locks import ProcessLock, new_lock
+import pytest
+
+from oakum.core.locks import Condition, ProcessLock, new_lock
+from oakum.service.caller.request import ServiceFuture
 from support import isolated
 
 
@@ -18,10 +21,12 @@ def test_a_forked_child_finds_free_a_lock_that_another_thread_held():
     assert os.waitpid(pid, 0)[1] == 0
 
 
+@pytest.mark.parametrize("kind", ["lock", "condition", "future"])
 @isolated(on="none")
-def test_a_signal_that_raises_never_leaves_a_lock_held():
+def test_a_signal_that_raises_never_leaves_a_lock_held(kind):
+    make = {"lock": new_lock, "condition": Condition, "future": lambda: ServiceFuture()._condition}[kind]
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    chance, locks, free = random.Random(0), [new_lock() for _ in range(500)], []
+    chance, locks, free = random.Random(0), [make() for _ in range(500)], []
     for lock in locks:
         try:
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-4))

@@ -2,18 +2,15 @@
 
 import asyncio
 import contextvars
-import os
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 from oakum.core.errors import Busy
 from oakum.recovery import scheduler
 from oakum.recovery.call import Call
+from oakum.recovery.threads import run_in_thread
 from oakum.recovery.ticket import held_by_caller
-
-# An executor for each. From Python 3.12 a shared one loses count of its idle threads, and keeps adding more.
-_idle_threads: list[ThreadPoolExecutor] = []
 
 
 async def run_awaiting(call: Call) -> Any:
@@ -75,9 +72,8 @@ class _Errand:
 
     def start(self) -> None:
         try:
-            thread = _take_thread()
-            thread.submit(self._work, thread)
-        except RuntimeError as error:  # The interpreter is exiting, or has no thread to spare.
+            run_in_thread(self._work)
+        except RuntimeError as error:
             self.drop(error)
 
     def drop(self, error: BaseException | None = None) -> None:
@@ -87,26 +83,13 @@ class _Errand:
             if error is not None:
                 self.future.set_result([error, True])
 
-    def _work(self, thread: ThreadPoolExecutor) -> None:
+    def _work(self) -> None:
         if not self._claim.acquire(blocking=False):
-            _idle_threads.append(thread)
             return
         self.call.wake = None
         try:
-            outcome = [self._context.run(self.call.run, self.seats), False]
+            self.future.set_result([self._context.run(self.call.run, self.seats), False])
         except BaseException as error:
-            outcome = [error, True]
-        _idle_threads.append(thread)  # First, so that the caller's next call finds it.
-        self.future.set_result(outcome)
-        del self, outcome  # An error's traceback holds this frame, and these hold the error.
-
-
-def _take_thread() -> ThreadPoolExecutor:
-    # Slots bound the threads. A bound here would leave admitted calls holding slots with nothing to run on.
-    try:
-        return _idle_threads.pop()
-    except IndexError:
-        return ThreadPoolExecutor(1, "oakum-acall")
-
-
-os.register_at_fork(after_in_child=_idle_threads.clear)
+            self.future.set_result([error, True])
+        finally:
+            del self  # The error's traceback holds this frame, and the future holds the error.

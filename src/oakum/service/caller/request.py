@@ -8,6 +8,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from typing import TYPE_CHECKING, Any
 
+from oakum.core.locks import Condition
 from oakum.devices.device import Device
 from oakum.service.errors import containable
 from oakum.service.messages import Rules
@@ -93,6 +94,10 @@ class ServiceFuture(Future[Any]):
     _withdraw: Callable[[Request], None]
     _done_callbacks: list[Callable[[Future[Any]], object]]
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._condition = Condition()  # Left held, it would stop the thread that reads every answer.
+
     def cancel(self) -> bool:
         if not super().cancel():
             return False
@@ -131,7 +136,7 @@ class FutureRequest(Request):
 
     def disinherit(self, error: BaseException) -> None:
         future = self.future
-        future._condition, future._waiters, future._done_callbacks = threading.Condition(), [], []
+        future._condition, future._waiters, future._done_callbacks = Condition(), [], []
         self.fail(error, future.device)
 
     def _finish(self, setter: Callable[[Any], None], outcome: object, device: Device | None) -> None:

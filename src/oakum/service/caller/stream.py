@@ -1,13 +1,12 @@
 """A request that yields, and the iterators over it."""
 
 import contextlib
-import threading
 import time
 from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self
 
-from oakum.core.locks import new_lock
+from oakum.core.locks import Condition
 from oakum.devices.device import Device
 from oakum.service import frames
 from oakum.service.caller.request import Request
@@ -29,7 +28,7 @@ class StreamRequest(Request):
         self.is_over = False
         self.device: Device | None = None
         self.moved_at = time.monotonic()
-        self._renew_lock()
+        self.changed = Condition()
         self.on_change: Callable[[], None] | None = None
 
     def add(self, item: object, device: Device) -> None:
@@ -46,17 +45,12 @@ class StreamRequest(Request):
         self.succeed(None, device)
 
     def disinherit(self, error: BaseException) -> None:
-        self._renew_lock()
-        self.on_change = None
+        self.changed, self.on_change = Condition(), None
         self.items.clear()
         self.fail(error, None)
 
-    def _renew_lock(self) -> None:
-        self.lock = new_lock()  # Ctrl-C can leave it held if it is taken through the condition.
-        self.changed = threading.Condition(self.lock)
-
     def _notify(self) -> None:
-        with self.lock:
+        with self.changed:
             self.changed.notify_all()
         if on_change := self.on_change:
             on_change()
@@ -124,7 +118,7 @@ class Stream(_Reader):
         while (item := self._poll()) is _NOTHING:
             self._connection.exchange.refuse_to_block()
             try:
-                with request.lock:
+                with request.changed:
                     request.changed.wait_for(lambda: request.items or request.is_over)
             except BaseException:
                 self._stop(interrupt=True)

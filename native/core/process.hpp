@@ -23,7 +23,8 @@ bool driver_is_closed();
 // Whether this is a forked child of a process that had started the driver.
 bool forked_from_driver();
 
-// Call after starting the driver or a library, so that our exit handler runs before theirs.
+// Call after starting the driver or a library, so that our exit handler runs before theirs. Each call takes
+// memory for good.
 void close_driver_at_exit();
 void close_driver();
 // From now on, forked children stay out of the driver.

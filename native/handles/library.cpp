@@ -92,7 +92,10 @@ bool HandleLibrary::is_too_new_for(const cu::Api& api) const {
 void* HandleLibrary::create(Gpu& gpu) {
   void* handle = nullptr;
   const int status = functions().create(&handle);
-  close_driver_at_exit();  // The library may just have added exit handlers of its own.
+  if (!has_started_) {
+    close_driver_at_exit();  // The library may just have added exit handlers of its own.
+    if (status == 0) has_started_ = true;
+  }
   if (status == 0) return handle;
   std::size_t free = 0, total = 0;
   gpu.context.check(gpu.context.api.MemGetInfo(&free, &total), "cuMemGetInfo");

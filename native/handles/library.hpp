@@ -60,6 +60,7 @@ class HandleLibrary {
   bool is_in_a_graph();
 
   std::atomic<const Functions*> functions_{nullptr};
+  std::atomic<bool> has_started_{false};
   std::vector<GraphGone> graphs_;
 };
 

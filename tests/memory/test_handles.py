@@ -42,6 +42,28 @@ def test_the_simulator_keeps_its_stand_ins_where_nvidias_libraries_are_installed
 
 
 @isolated
+def test_making_and_destroying_handles_leaves_nothing_on_the_heap():
+    class Heap(ctypes.Structure):
+        _fields_ = [
+            ("before", ctypes.c_size_t * 7),
+            ("used", ctypes.c_size_t),
+            ("after", ctypes.c_size_t * 2),
+        ]
+
+    mallinfo2 = ctypes.CFUNCTYPE(Heap)(("mallinfo2", ctypes.CDLL(None)))
+
+    def used_after(count):
+        for _ in range(count):
+            with oakum.handle("cusparse"):
+                pass
+            oakum.empty_cache()
+        return mallinfo2().used
+
+    warm = used_after(100)
+    assert used_after(3000) - warm < 32_000
+
+
+@isolated
 def test_handles_outlive_their_threads():
     together = threading.Barrier(4)
 

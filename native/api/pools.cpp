@@ -174,6 +174,7 @@ bool check_resettable(int index) {
 void reset(int index, bool force) {
   if (!check_resettable(index)) return;
   Gpu& gpu = Gpu::at(index);
+  HandleLibrary::destroy_idle(gpu, /*even_if_they_leak=*/true);
   Pool* const pinned = pinned_pools[index];
   const std::size_t on_gpu = figures_of(index).used, on_host = pinned ? pinned->figures().used : 0;
   if (on_gpu + on_host > 0) {

@@ -20,7 +20,7 @@ constexpr HandleLibrary::Recipe kRecipes[] = {
     {"cublaslt", {"libcublasLt.so.13", "libcublasLt.so.12"}, 13000, "cublasLtCreate", "cublasLtDestroy",
      nullptr, {}, {3, 3}},
     {"cudnn", {"libcudnn.so.9", "libcudnn.so.8"}, 0, "cudnnCreate", "cudnnDestroy",
-     "cudnnSetStream", {}, {4004, 2}},
+     "cudnnSetStream", {}, {4004, 2}, true},
     {"cusolver", {"libcusolver.so.12", "libcusolver.so.11"}, 13000, "cusolverDnCreate", "cusolverDnDestroy",
      "cusolverDnSetStream",
      {{{"cusolverDnSetDeterministicMode", 1}, {"cusolverDnSetMathMode", 1}}}, {2, 2}},
@@ -142,13 +142,15 @@ bool HandleLibrary::is_in_a_graph() {
 }
 
 bool HandleLibrary::any_idle(const Gpu& gpu) {
-  return std::ranges::any_of(libraries(),
-                             [&](auto* library) { return library->shelf.has_idle(gpu.context.index); });
+  return std::ranges::any_of(libraries(), [&](auto* library) {
+    return !library->recipe.leaks && library->shelf.has_idle(gpu.context.index);
+  });
 }
 
-bool HandleLibrary::destroy_idle(Gpu& gpu) {
+bool HandleLibrary::destroy_idle(Gpu& gpu, bool even_if_they_leak) {
   bool any = false;
   for (HandleLibrary* library : libraries()) {
+    if (library->recipe.leaks && !even_if_they_leak) continue;
     if (!library->shelf.has_idle(gpu.context.index) || library->is_in_a_graph()) continue;
     const Context::Scope scope(gpu.context);
     if (!gpu.timeline.can_wait()) break;

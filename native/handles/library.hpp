@@ -26,12 +26,15 @@ class HandleLibrary {
     const char *create, *destroy, *set_stream;
     std::array<Mode, kMostModes> modes;  // Set at each loan, so that no borrower inherits another's.
     std::array<int, 2> no_memory;        // The statuses with which `create` says so.
+    bool leaks = false;                  // Whether destroying a handle leaves memory behind for good.
   };
 
   // In any letter case.
   static HandleLibrary& named(std::string_view name);
-  // Of every library. Returns whether there were any. Does nothing during a graph capture.
-  static bool destroy_idle(Gpu& gpu);
+  // Returns whether there were any. Does nothing during a graph capture. Handles that leak are kept, since
+  // making them again and again would cost more than they hold.
+  static bool destroy_idle(Gpu& gpu, bool even_if_they_leak = false);
+  // Of those that do not leak.
   static bool any_idle(const Gpu& gpu);
 
   explicit HandleLibrary(const Recipe& recipe_) : recipe(recipe_) {}

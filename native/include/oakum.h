@@ -78,7 +78,7 @@ oakum_status oakum_record_stream(const oakum_block* block, void* stream);
 /* Frees from any thread. Work that is already queued on the block may still be running. */
 oakum_status oakum_free(const oakum_block* block);
 
-/* Gives unused memory and idle handles back to the driver. `released` may be null. */
+/* Gives unused memory and idle handles, except cuDNN's, back to the driver. `released` may be null. */
 oakum_status oakum_empty_cache(int device, size_t* released);
 oakum_status oakum_get_memory(int device, oakum_memory* memory);
 

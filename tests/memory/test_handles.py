@@ -64,6 +64,19 @@ def test_making_and_destroying_handles_leaves_nothing_on_the_heap():
 
 
 @isolated
+def test_cudnns_handles_which_leak_when_destroyed_are_kept_until_a_reset():
+    for _ in range(3):
+        with oakum.handle("cudnn"):
+            pass
+        assert oakum.empty_cache() == 0
+        with hog(), pytest.raises(oakum.OutOfMemory):
+            oakum.allocate(4 * MiB)
+    assert (simulator.calls("cudnnCreate"), simulator.calls("cudnnDestroy")) == (1, 0)
+    oakum.gpu().reset(force=True)
+    assert simulator.calls("cudnnDestroy") == 1
+
+
+@isolated
 def test_handles_outlive_their_threads():
     together = threading.Barrier(4)
 

@@ -20,9 +20,9 @@ _M_MMAP_THRESHOLD, _SMALLEST_MAPPED = -3, 128 << 10
 
 def tolerances():
     return {
-        "gpu_memory": 0 if is_simulated() else 32 * MIB,
+        "gpu_memory": 0 if is_simulated() else 8 * MIB,
         "pool_memory": 0,
-        "host_memory": (24 if is_simulated() else 96) * MIB,
+        "host_memory": 24 * MIB,
         "shared_memory": 96 * MIB,  # Idle message blocks, which are trimmed only after five quiet seconds.
         "descriptors": 0,
         "threads": 4,  # A process has one more while it is holding back lines of its log.

@@ -24,6 +24,11 @@ class Handles(Part):
     def lanes(self):
         return {"threads": ([self.flock], 0.03)}
 
+    def wait_ready(self):
+        """An idle cuDNN handle is kept, so each GPU gets its own before the first checkpoint."""
+        for device in oakum.gpus():
+            self._visit("cudnn", device)
+
     def come_to_rest(self):
         most = _LIBRARIES.count("own") * len(oakum.gpus())
         self._audit.require(len(self._alive) <= most, f"{len(self._alive)} handles served {most} borrowers.")

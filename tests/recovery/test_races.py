@@ -195,8 +195,9 @@ def test_a_context_that_dies_while_a_call_waits_to_be_alone_sends_it_to_the_cpu(
 
 @isolated
 def test_a_block_that_the_collector_ends_inside_the_scheduler_loses_no_slot():
-    slots = oakum.Slots(1)
-    waiter = oakum.guard(where, slots=slots)
+    slots, closed = oakum.Slots(1), threading.Event()
+    # Were it to leave while the block is still ending, it would need the lock that this test is holding.
+    waiter = oakum.guard(lambda: closed.wait(30) and where(), slots=slots)
 
     def block():
         with slots:
@@ -206,12 +207,14 @@ def test_a_block_that_the_collector_ends_inside_the_scheduler_loses_no_slot():
         """Ends the block at the ``at``-th call in the scheduler, as a finalizer might."""
         points, abandoned = itertools.count(), block()
         next(abandoned)
+        closed.clear()
         future = start(waiter)
         wait_until(lambda: waiter.stats().waiting)
 
         def profile(frame, event, argument):
             if frame.f_code.co_filename == scheduler.__file__ and next(points) == at:
                 abandoned.close()
+                closed.set()
                 wait_until(lambda: not scheduler.running or scheduler._lanes)
 
         sys.setprofile(profile)
@@ -220,6 +223,7 @@ def test_a_block_that_the_collector_ends_inside_the_scheduler_loses_no_slot():
         finally:
             sys.setprofile(None)
         abandoned.close()
+        closed.set()
         assert future.result(30) == "cuda:0"
         assert not scheduler.running, at
         return next(points) > at

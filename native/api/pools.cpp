@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 
+#include "api/sleep.hpp"
 #include "core/error.hpp"
 
 namespace oakum {
@@ -151,6 +152,7 @@ HandleShelf::Loan borrow_handle(HandleLibrary& library, int device, void* stream
     fail(OAKUM_NO_DEVICE, device, "A ", library.recipe.name,
          " handle needs a GPU, and the current device is the CPU.");
   }
+  wake_unasked(device);  // A handle that was kept has its own memory parked, if that was adopted.
   try {
     return library.borrow(Gpu::at(device), stream);
   } catch (const Error& error) {

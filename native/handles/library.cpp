@@ -92,14 +92,14 @@ bool HandleLibrary::is_too_new_for(const cu::Api& api) const {
 void* HandleLibrary::create(Gpu& gpu) {
   void* handle = nullptr;
   const int status = functions().create(&handle);
-  if (!has_started_) {
+  const int index = gpu.context.index;
+  if (!has_started_on_[index]) {
     close_driver_at_exit();  // The library may just have added exit handlers of its own.
-    if (status == 0) has_started_ = true;
+    if (status == 0) has_started_on_[index] = true;
   }
   if (status == 0) return handle;
   std::size_t free = 0, total = 0;
   gpu.context.check(gpu.context.api.MemGetInfo(&free, &total), "cuMemGetInfo");
-  const int index = gpu.context.index;
   if (std::ranges::count(recipe.no_memory, status) || free < std::min(kNearlyFull, total / 8)) {
     fail(OAKUM_OUT_OF_MEMORY, index, "Cannot make a ", recipe.name, " handle on ", device_name(index),
          ": only ", format_size(free), " of ", format_size(total), " is free. Free some memory first.");

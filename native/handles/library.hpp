@@ -4,6 +4,7 @@
 #include <array>
 #include <string_view>
 
+#include "core/text.hpp"
 #include "driver/gpu.hpp"
 #include "handles/shelf.hpp"
 
@@ -63,7 +64,7 @@ class HandleLibrary {
   bool is_in_a_graph();
 
   std::atomic<const Functions*> functions_{nullptr};
-  std::atomic<bool> has_started_{false};
+  std::atomic<bool> has_started_on_[kMaxGpus]{};
   std::vector<GraphGone> graphs_;
 };
 

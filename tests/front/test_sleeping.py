@@ -67,11 +67,18 @@ def test_queued_work_finishes_first_and_a_graph_replays_after_waking():
 
 
 @isolated
-def test_an_allocation_a_copy_or_a_guarded_call_wakes_it_first():
+def test_an_allocation_a_copy_a_handle_or_a_guarded_call_wakes_it_first():
     oakum.install(adopt=True)
     cuda = foreign()
     address, buffer = marked(cuda, 8 * MIB, b"here"), oakum.allocate(8)
+
+    def borrow():
+        with oakum.handle("cudnn"):
+            pass
+
+    borrow()  # It is kept, so borrowing it again allocates nothing.
     uses = [
+        ("allocation", borrow),
         ("allocation", lambda: oakum.allocate(8)),
         ("allocation", lambda: buffer.read()),
         ("allocation", lambda: take(cuda, "plain", MIB)[1]()),

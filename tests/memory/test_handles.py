@@ -239,3 +239,26 @@ def test_a_thousand_short_threads_share_four_real_handles():
     assert [len(handles) for handles in seen.values()] == [4, 4]
     assert drift == 0
     assert released >= 4 * 8 * MiB
+
+
+@isolated(on="gpu")
+def test_a_kept_cudnn_handle_whose_memory_was_adopted_works_after_a_sleep():
+    import numpy
+
+    oakum.install(adopt=True)
+    values, shape = numpy.arange(256, dtype="float32"), ctypes.c_void_p()
+    buffer = oakum.allocate(values.nbytes)
+    buffer.write(values)
+    for _ in range(3):
+        with oakum.handle("cudnn") as handle:
+            cudnn, two = ctypes.CDLL("libcudnn.so.9"), ctypes.byref(ctypes.c_float(2))
+            assert cudnn.cudnnCreateTensorDescriptor(ctypes.byref(shape)) == 0
+            assert cudnn.cudnnSetTensor4dDescriptor(shape, 0, 0, 1, 1, 1, 256) == 0
+            assert (
+                cudnn.cudnnScaleTensor(ctypes.c_void_p(handle), shape, ctypes.c_void_p(buffer.ptr), two) == 0
+            )
+        assert oakum.sleep().parked > 0
+    assert buffer.read() == (values * 8).tobytes()
+    oakum.sleep()
+    buffer.free()
+    oakum.gpu().reset(force=True)

@@ -35,6 +35,12 @@ def wait_until(condition):
         time.sleep(0.001)
 
 
+async def until(condition):
+    import asyncio  # Most tests do without it, and it is slow to import.
+
+    await asyncio.to_thread(wait_until, condition)
+
+
 def start(function, *args):
     """Runs it in a thread that cannot keep a failed test from exiting."""
     future = Future()

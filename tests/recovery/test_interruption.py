@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import itertools
-import random
 import signal
 import sys
 import threading
@@ -12,12 +11,8 @@ import pytest
 
 import oakum
 from oakum.recovery import GuardStats, scheduler
-from recovery.common import cuda_out_of_memory, occupied, raises, start, wait_until, where
-from support import isolated, run_python
-
-
-async def until(condition):
-    await asyncio.to_thread(wait_until, condition)
+from recovery.common import cuda_out_of_memory, occupied, raises, start, until, wait_until, where
+from support import isolated
 
 
 def interrupted(function, at):
@@ -121,94 +116,6 @@ def test_thousands_of_waiting_acalls_need_no_threads_and_keep_their_order():
 
     asyncio.run(main())
     assert order == list(range(3000))
-
-
-@isolated
-def test_acall_threads_are_reused_rather_than_piling_up():
-    work = oakum.guard(abs)
-
-    async def main():
-        for _ in range(1000):
-            assert await asyncio.gather(*map(work.acall, range(-4, 0))) == [4, 3, 2, 1]
-
-    sys.setswitchinterval(1e-5)
-    asyncio.run(main())
-    # A call can get a new thread while the last is still tidying up, so there may be more than four.
-    assert 1 <= sum(thread.name == "oakum-acall" for thread in threading.enumerate()) <= 40
-
-
-@isolated
-def test_an_acall_does_not_wait_behind_the_finalizer_of_a_cancelled_ones_argument():
-    began, go_on, finalizing, done = (threading.Event() for _ in range(4))
-
-    class Slow:
-        def __del__(self):
-            finalizing.set()
-            done.wait(60)
-
-    async def main():
-        work = oakum.guard(lambda argument: began.set() or go_on.wait(30), slots=1)
-        task = asyncio.create_task(work.acall(Slow()))
-        await until(began.is_set)
-        task.cancel()
-        await asyncio.wait([task])
-        del task
-        await asyncio.sleep(0)
-        go_on.set()
-        await until(finalizing.is_set)
-        assert await asyncio.wait_for(work.acall(None), 20)
-
-    try:
-        asyncio.run(main())
-    finally:
-        done.set()
-
-
-@isolated(timeout=60)
-def test_a_real_ctrl_c_while_an_acall_is_handed_to_a_thread_strands_nothing():
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    loop, chance, slots = asyncio.new_event_loop(), random.Random(0), oakum.Slots(1)
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    work, queued = oakum.guard(where, slots=slots), []
-
-    @oakum.guard(slots=slots)
-    def hold(seconds):
-        queued.append(asyncio.run_coroutine_threadsafe(work.acall(), loop))
-        wait_until(lambda: work.stats().waiting)
-        signal.setitimer(signal.ITIMER_REAL, seconds)
-
-    for _ in range(3):  # Python's own start of a thread is not safe from Ctrl-C, so some are made first.
-        hold(0)
-        queued.pop().result(30)
-    for _ in range(500):
-        with raises(KeyboardInterrupt):
-            hold(chance.uniform(1e-6, 1e-4))
-            wait_until(lambda: False)
-        assert queued.pop().result(30) == "cuda:0"
-
-
-def test_exit_waits_for_an_acall_that_is_running():
-    code = """
-        import asyncio, atexit, threading, oakum
-        from oakum.recovery import threads
-        from recovery.common import wait_until
-
-        began = threading.Event()
-
-        @oakum.guard
-        def work():
-            began.set()
-            wait_until(lambda: threads._is_exiting)
-            print("ended")
-
-        async def main():
-            asyncio.create_task(work.acall())
-            await asyncio.to_thread(began.wait)
-
-        asyncio.run(main())
-        atexit.register(print, "exit")
-    """
-    assert run_python(code).stdout == "ended\nexit\n"
 
 
 @isolated

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from oakum.core.errors import Busy
+from oakum.core.locks import Condition
 from oakum.recovery import scheduler
 from oakum.recovery.call import Call
 from oakum.recovery.threads import run_in_thread
@@ -49,6 +50,7 @@ class _Errand:
         self.seats: tuple[scheduler.Seat, ...] = ()
         self.future: Future[list[Any]] = Future()
         """The result or the error, and whether it failed. Asyncio would replace some errors with its own."""
+        self.future._condition = Condition()  # Left held, it would stop the call's thread, and so the exit.
         self.future.set_running_or_notify_cancel()  # So that cancelling is left to drop().
         self._context = contextvars.copy_context()
         # Exactly one of a thread and the event loop gets this, and with it the duty to close the call.
@@ -71,10 +73,7 @@ class _Errand:
                 self.ask()
 
     def start(self) -> None:
-        try:
-            run_in_thread(self._work)
-        except RuntimeError as error:
-            self.drop(error)
+        run_in_thread(self._work, refuse=self.drop)
 
     def drop(self, error: BaseException | None = None) -> None:
         if self._claim.acquire(blocking=False):

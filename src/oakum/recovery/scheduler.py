@@ -42,6 +42,7 @@ class Request:
     lane: object = None
     wake: Callable[[], object] | None = None
     """Called under the lock when it is admitted from the queue, possibly twice."""
+    is_being_woken = False
 
 
 running: dict[Request, Seat] = {}
@@ -103,7 +104,9 @@ def release(request: Request) -> None:
     with _lock:
         running.pop(request, None)
         _leave_lane(request)
-        _dispatch()
+        # Its waker will go on. Were a whole queue to refuse its seats, this would recurse once for each.
+        if not request.is_being_woken:
+            _dispatch()
 
 
 def share(request: Request) -> None:
@@ -144,8 +147,12 @@ def _leave_lane(request: Request) -> None:
 
 def _dispatch() -> None:
     while request := _next_admitted():
-        if request.wake is not None:
-            request.wake()
+        if (wake := request.wake) is not None:
+            try:
+                request.is_being_woken = True
+                wake()
+            finally:
+                request.is_being_woken = False
         _leave_lane(request)
 
 

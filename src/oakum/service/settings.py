@@ -12,7 +12,6 @@ import sys
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from oakum.core.classification import summarize
 from oakum.core.counts import whole_number
 from oakum.core.sizes import format_size, parse_size
 from oakum.core.spelling import suggest
@@ -23,6 +22,7 @@ from oakum.memory.settings import configure
 from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
 from oakum.service.messages import Plan, Recipe, Rules
+from oakum.service.transport.pickling import dumps_setting
 
 _GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
@@ -82,10 +82,10 @@ def read_settings(
     load = _loader("load", load)
     recipe = Recipe(
         name=name_of(load),
-        load=_pickle("load", load),
-        cpu_load=None if cpu_load is None else _pickle("cpu_load", _loader("cpu_load", cpu_load)),
-        warmup=None if warmup is None else _pickle("warmup", warmup),
-        policy=_pickle("cost", dataclasses.replace(policy, devices=None)),
+        load=dumps_setting("load", load),
+        cpu_load=None if cpu_load is None else dumps_setting("cpu_load", _loader("cpu_load", cpu_load)),
+        warmup=None if warmup is None else dumps_setting("warmup", warmup),
+        policy=dumps_setting("cost", dataclasses.replace(policy, devices=None)),
         memory=memory,
         queue_bytes=largest,
         preload=modules,
@@ -194,18 +194,6 @@ def name_of(load: Any) -> str:
     file = getattr(sys.modules.get(named.__module__), "__file__", None)
     stem = inspect.getmodulename(file or "")
     return stem if stem and not stem.startswith("__") else "Service"
-
-
-def _pickle(name: str, value: object) -> bytes:
-    import cloudpickle
-
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise TypeError(
-            f"{name} cannot be sent to a worker, because it or something that it refers to cannot be pickled "
-            f"({summarize(error)}). Make such things inside load."
-        ) from error
 
 
 def _modules(preload: object) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from oakum.core.classification import Fault, classify
+from oakum.core.classification import Fault, classify, summarize
 from oakum.core.errors import TooLarge
 from oakum.core.sizes import format_size
 from oakum.frameworks.sending import Write, reduce_array
@@ -112,6 +112,17 @@ def dumps(value: object, what: str = "The value") -> bytes:
         return b"".join(pickler.pieces)
     finally:
         pickler.forget()
+
+
+def dumps_setting(name: str, value: object) -> bytes:
+    """One of a service's settings, such as ``load``, for ``pickle.loads`` in each worker."""
+    try:
+        return bytes(cloudpickle.dumps(value))
+    except Exception as error:
+        raise TypeError(
+            f"{name} cannot be sent to a worker, because it or something that it refers to cannot be pickled "
+            f"({summarize(error)}). Make such things inside load."
+        ) from error
 
 
 @functools.lru_cache(256)

@@ -2,8 +2,9 @@
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 from oakum._native import CPU
@@ -14,6 +15,19 @@ class Usage(NamedTuple):
 
     live: int
     cached: int
+
+
+class Switch(NamedTuple):
+    """A setting of the whole process. ``get`` gives plain data."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+    @classmethod
+    def of_attribute(cls, root: object, path: str) -> "Switch":
+        *parents, name = path.split(".")
+        owner = partial(reduce, getattr, parents, root)
+        return cls(lambda: getattr(owner(), name), lambda value: setattr(owner(), name, value))
 
 
 class Adapter:
@@ -54,6 +68,16 @@ class Adapter:
 
     def move(self, array: Any, index: int) -> Any:
         raise NotImplementedError
+
+    # Settings
+
+    def switches(self, module: Any) -> dict[str, Switch]:
+        """In the order in which to set them. It may be asked as the last step of the module's import."""
+        return {}
+
+    def thread_modes(self) -> Callable[[], AbstractContextManager[object]] | None:
+        """Makes blocks that give another thread this one's modes, and afterwards put its own back."""
+        return None
 
     # Devices and their memory
 

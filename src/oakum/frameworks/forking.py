@@ -1,7 +1,13 @@
 """What a service must know of frameworks, to import them once and then fork workers that use them."""
 
 import os
-import sys
+from functools import partial
+from pathlib import Path
+
+from oakum.frameworks import onnxruntime
+from oakum.frameworks.imports import when_imported
+from oakum.frameworks.jax import JAX
+from oakum.frameworks.switches import Switches
 
 #: Importing these starts neither the driver nor a thread that a fork would miss.
 PRELOADABLE = (
@@ -21,8 +27,8 @@ PRELOADABLE = (
     "dlib",
 )
 
-#: Importing the package alone would leave seconds of importing to each of the first workers.
-BULK = {"transformers": "transformers.modeling_utils"}
+#: These patch the frameworks, and must be imported before them.
+PATCHERS = ("unsloth", "comet_ml", "gevent", "eventlet")
 
 #: Without this, a module that calls ``torch.cuda.is_available()`` as it is imported starts the driver.
 WHILE_PRELOADING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -30,25 +36,46 @@ WHILE_PRELOADING = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
 #: Unless the user has set it. JAX would take most of the card, and leave none for a standby.
 IN_WORKERS = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
-_chosen_fraction: str | None = None
+# Most numerical libraries follow the first, and the others have a variable each.
+_THREAD_COUNTS = (
+    "OMP_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+    "RAYON_NUM_THREADS",
+    "PJRT_NPROC",
+    "ORT_INTRA_OP_NUM_THREADS",
+    "TF_NUM_INTRAOP_THREADS",
+    "OPENCV_FOR_THREADS_NUM",
+)
 
 
-def imported_modules() -> list[str]:
-    """Submodules too, since some frameworks put off most of their importing until a model is built."""
-    return [name for name in list(sys.modules) if name.partition(".")[0] in PRELOADABLE]
+def thread_counts(workers: int) -> dict[str, str]:
+    """The variables that make so many workers share the cores, less those that the user has set."""
+    if workers == 1 or os.environ.get(_THREAD_COUNTS[0], "").strip():
+        return {}
+    share = max(1, min(physical_cores(), len(os.sched_getaffinity(0))) // workers)
+    return {name: str(share) for name in _THREAD_COUNTS if name not in os.environ}
 
 
-def reseed() -> None:
-    """Forked workers would otherwise all draw the same numbers."""
-    if random := sys.modules.get("numpy.random"):
-        random.seed()
-    if torch := sys.modules.get("torch"):
-        torch.default_generator.seed()
+def physical_cores() -> int:
+    """Of those that this process may run on. It is how many threads PyTorch starts unless it is told."""
+    allowed = os.sched_getaffinity(0)
+    try:
+        return len(
+            {Path(f"/sys/devices/system/cpu/cpu{cpu}/topology/core_cpus_list").read_text() for cpu in allowed}
+        )
+    except OSError:  # A sandbox may not say.
+        return len(allowed)
 
 
-def leave_room_to_grow(factor: float) -> None:
-    """JAX sizes its allocator once, from the limit of that moment, and a standby's limit is raised later."""
-    global _chosen_fraction
-    fraction = os.environ.get("XLA_CLIENT_MEM_FRACTION", os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION"))
-    if fraction in (None, _chosen_fraction) and os.environ.items() >= IN_WORKERS.items():
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = _chosen_fraction = str(factor)
+def leave_threads_to_the_service(switches: Switches) -> None:
+    """Drops PyTorch's thread count if the user has not changed it."""
+    if switches.get("torch", {}).get("threads") == physical_cores():
+        del switches["torch"]["threads"]
+
+
+def keep_to(index: int, *, is_one_of_many: bool) -> None:
+    """Brings along the frameworks that do not follow the thread's device."""
+    if index or is_one_of_many:
+        when_imported(JAX.module_name, partial(JAX.keep_to, index))
+    if index:
+        when_imported("onnxruntime", partial(onnxruntime.prefer_gpu, index))

@@ -11,21 +11,18 @@ Action = Callable[[ModuleType], None]
 
 
 def when_imported(name: str, action: Action) -> None:
-    """Runs ``action(module)`` now if the module is imported, else as the last step of its import.
-
-    A later action for the same module replaces one that is still waiting.
-    """
+    """Runs ``action(module)`` now if the module is imported, else as the last step of its import."""
     if sys.modules.get(name) is not None:
         action(importlib.import_module(name))  # This waits for an import that another thread has begun.
         return
-    _watcher.actions[name] = action
+    _watcher.actions.setdefault(name, []).append(action)
     if _watcher not in sys.meta_path:
         sys.meta_path.insert(0, _watcher)
 
 
 class _Watcher:
     def __init__(self) -> None:
-        self.actions: dict[str, Action] = {}
+        self.actions: dict[str, list[Action]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -54,8 +51,7 @@ class _ActingLoader:
     def exec_module(self, module: ModuleType) -> None:
         self._spec.loader = module.__loader__ = self._loader
         self._loader.exec_module(module)
-        action = _watcher.actions.pop(self._spec.name, None)
-        if action is not None:
+        for action in _watcher.actions.pop(self._spec.name, ()):
             action(module)
 
 

@@ -2,13 +2,16 @@
 
 import sys
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from oakum._native import CPU
 from oakum.core.errors import Unavailable
-from oakum.frameworks.adapter import Adapter, Usage
+from oakum.frameworks.adapter import Adapter, Switch, Usage
 
 _GPU = ("gpu", "cuda")
+# A caller may use these to stay off the GPU, and each worker has its own device.
+_PLACEMENT = ("jax_platforms", "jax_platform_name", "jax_default_device", "jax_cuda_visible_devices")
 
 
 class Jax(Adapter):
@@ -39,6 +42,19 @@ class Jax(Adapter):
             )
         return self.module.device_put(array, device)
 
+    def switches(self, module: Any) -> dict[str, Switch]:
+        config = module.config
+        return {
+            name: Switch(partial(_setting, config, name), partial(config.update, name))
+            for name, value in config.values.items()
+            if isinstance(value, int | float | str | None) and name not in _PLACEMENT
+        }
+
+    def keep_to(self, index: int, module: Any) -> None:
+        """Left alone, it makes a context on every GPU and computes on the first."""
+        if module.config.values.get("jax_cuda_visible_devices") == "all":
+            module.config.update("jax_cuda_visible_devices", str(index))
+
     def device_text(self, spec: Any) -> str | None:
         if not isinstance(spec, self.module.Device):
             return None
@@ -57,6 +73,11 @@ class Jax(Adapter):
         # Every public way to ask would start JAX, which then takes most of each GPU.
         backend = sys.modules["jax._src.xla_bridge"]._backends.get("cuda")
         return {device.local_hardware_id: device for device in backend.local_devices()} if backend else {}
+
+
+def _setting(config: Any, name: str) -> object:
+    value = config.values[name]
+    return getattr(value, "value", value)  # An enumeration's class would make the receiver import JAX.
 
 
 JAX = Jax()

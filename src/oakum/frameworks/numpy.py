@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from oakum.frameworks.adapter import Adapter
+from oakum.frameworks.adapter import Adapter, Switch
 from oakum.frameworks.cupy import CUPY
 
 
@@ -24,6 +24,12 @@ class NumPy(Adapter):
         if hasattr(array, "mask"):
             raise TypeError("A masked array would lose its mask on a GPU. Move its .data and .mask instead.")
         return CUPY.load().asarray(array)
+
+    def switches(self, module: Any) -> dict[str, Switch]:
+        def errors() -> dict[str, str]:  # The other two ways need a callback, which does not travel.
+            return {kind: way for kind, way in module.geterr().items() if way not in ("call", "log")}
+
+        return {"errors": Switch(errors, lambda ways: module.seterr(**ways))}
 
 
 NUMPY = NumPy()

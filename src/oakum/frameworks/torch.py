@@ -1,12 +1,13 @@
 """PyTorch: its tensors and its caching allocator."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
 from oakum._native import CPU
 from oakum.core.errors import Unavailable
-from oakum.frameworks.adapter import Adapter, Usage
+from oakum.frameworks.adapter import Adapter, Switch, Usage
+from oakum.frameworks.torch_settings import switches_of, thread_modes_of
 
 
 class PyTorch(Adapter):
@@ -33,6 +34,12 @@ class PyTorch(Adapter):
             )
         return array.to(f"cuda:{index}")
 
+    def switches(self, module: Any) -> dict[str, Switch]:
+        return switches_of(module)
+
+    def thread_modes(self) -> Callable[[], AbstractContextManager[object]]:
+        return thread_modes_of(self.module)
+
     def device_text(self, spec: object) -> str | None:
         return str(spec) if isinstance(spec, self.module.device) else None
 
@@ -45,6 +52,8 @@ class PyTorch(Adapter):
         return bool(self.module.cuda.is_initialized())
 
     def usage(self, index: int) -> Usage:
+        if self._is_pluggable():  # It keeps no statistics. The core still counts what it takes.
+            return Usage(0, 0)
         statistics = self.module.cuda.memory_stats_as_nested_dict(index)
         live, held = (statistics[kind]["all"]["current"] for kind in ("allocated_bytes", "reserved_bytes"))
         return Usage(live, held - live)
@@ -53,6 +62,9 @@ class PyTorch(Adapter):
         # PyTorch can only empty every GPU's cache at once, so it is left alone unless this one has any.
         if self.usage(index).cached:
             self.module.cuda.empty_cache()
+
+    def _is_pluggable(self) -> bool:
+        return self.module.cuda.get_allocator_backend() not in ("native", "cudaMallocAsync")
 
 
 TORCH = PyTorch()

@@ -23,6 +23,7 @@ PONG = 7  # The number of the last ping.
 DISMISSED = 8
 ALLOWANCE = 9  # This worker's part of the limit in bytes, or 0 for all that the shared weights leave.
 HAUNTED = 10  # A worker that is on its way out may still hold memory on the device.
+PHASE = 12  # The worker's: see stderr.py.
 UNSETTLED = 11  # That, or another worker is loading: the device's free memory says nothing about this one.
 
 

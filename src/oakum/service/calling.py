@@ -71,12 +71,17 @@ class View:
             future.cancel()
         return future.result()
 
-    def map(self, items: Iterable[Any], return_exceptions: bool = False) -> Iterator[Any]:
+    def map(
+        self, items: Iterable[Any], *others: Iterable[Any], return_exceptions: bool = False
+    ) -> Iterator[Any]:
         """Yields the result for each item, in order, reading only a few items ahead.
 
+        With several iterables, each request takes one argument from each, until the shortest ends.
         With ``return_exceptions`` an item's error is yielded in its place. ``Unavailable`` is always raised.
         """
-        return self._map(iter(items), return_exceptions)
+        if any(isinstance(each, bool) for each in others):
+            raise TypeError("map takes iterables by position. Write return_exceptions=True.")
+        return self._map(zip(items, *others, strict=False), return_exceptions)
 
     def stream(self, /, *args: Any, **kwargs: Any) -> Stream:
         """Iterates over a callable that yields. ``timeout`` is for each item, and ``close()`` stops it."""
@@ -172,9 +177,9 @@ class View:
             for future in reversed(pending):
                 future.cancel()
 
-    def _submit_item(self, item: object) -> Future[Any]:
+    def _submit_item(self, item: tuple[Any, ...]) -> Future[Any]:
         try:
-            return self._submit(((item,), {}), patient=True)
+            return self._submit((item, {}), patient=True)
         except Exception as error:
             refused: Future[Any] = Future()
             refused.set_exception(error)

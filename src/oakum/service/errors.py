@@ -10,8 +10,9 @@ from typing import Any
 
 from oakum.core import errors
 from oakum.core.classification import summarize
-from oakum.service import transport
 from oakum.service.messages import PackedError, Problem
+from oakum.service.transport import exceptions
+from oakum.service.transport.pickling import Pickler, dumps
 
 
 class RemoteTraceback(Exception):
@@ -62,41 +63,33 @@ class _ImportingNothing(pickle.Unpickler):
 
 
 def _pickle(error: BaseException) -> bytes:
-    """An exception whose ``__init__`` does not take its ``args`` pickles, and then changes or fails."""
     with contextlib.suppress(Exception):
-        pickled = transport.dumps(error)
-        copy = pickle.loads(pickled)
-        if type(copy) is type(error) and str(copy) == str(error):
-            return pickled
-    with contextlib.suppress(Exception):
-        pickled = transport.dumps(_Remains(error))
+        pickled = dumps(error, kind=_ErrorPickler)
         str(pickle.loads(pickled))
         return pickled
     return pickle.dumps(RemoteError(summarize(error)))
 
 
-class _Remains:
-    """Pickles as the exception, made without ``__init__``. A part that cannot travel becomes its ``repr``."""
+class _ErrorPickler(Pickler):
+    """An error must arrive, so a field of it that cannot travel becomes its ``repr``."""
 
-    def __init__(self, error: BaseException) -> None:
-        self._error = error
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, BaseException) and not _survives(value):
+            return exceptions.by_fields(value, _portable)
+        return super().reducer_override(value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        error = self._error
-        state = {name: _portable(value) for name, value in vars(error).items()}
-        return _rebuild, (type(error), tuple(map(_portable, error.args)), state)
+
+def _survives(error: BaseException) -> bool:
+    try:
+        copy = pickle.loads(dumps(error))
+        return type(copy) is type(error) and str(copy) == str(error)
+    except Exception:
+        return False
 
 
 def _portable(value: object) -> object:
     try:
-        pickle.loads(transport.dumps(value))
+        pickle.loads(dumps(value))
     except Exception:
         return repr(value)
     return value
-
-
-def _rebuild(kind: type[BaseException], args: tuple[object, ...], state: dict[str, object]) -> BaseException:
-    error = kind.__new__(kind, *args)
-    BaseException.__setattr__(error, "args", args)
-    vars(error).update(state)
-    return error

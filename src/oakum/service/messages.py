@@ -42,6 +42,12 @@ class Plan(NamedTuple):
     learns_preload: bool
 
 
+class LogSettings(NamedTuple):
+    levels: dict[str, int]
+    has_handlers: bool
+    """Whether the caller's root logger has any."""
+
+
 class Recipe(NamedTuple):
     """What a worker needs. The user's objects stay pickled until it has been forked and has its device."""
 
@@ -53,8 +59,12 @@ class Recipe(NamedTuple):
     memory: dict[str, Any]
     queue_bytes: int
     preload: tuple[str, ...]
-    log_levels: dict[str, int]
+    logs: LogSettings
     argv: list[str]
+    homes: dict[tuple[str, int], str]
+    definitions: dict[str, bytes]
+    switches: dict[str, dict[str, Any]]
+    generators: dict[str, bytes]
 
 
 # From a caller
@@ -158,17 +168,31 @@ class Output(NamedTuple):
 
 class Log(NamedTuple):
     fields: dict[str, Any]
+    handled: list[tuple[str, list[str]]]
+    """The loggers that it reached in the worker, each with its handlers there."""
+    was_lowered: bool
+    """Only a level that the worker's own code has set lets it through."""
 
 
 # To and from the template
 
 
-class Import(NamedTuple):
+class Step(NamedTuple):
+    """Modules to import, with these changes to the environment, and this path unless it is empty."""
+
+    variables: dict[str, str | None]
+    path: list[str]
     modules: list[str]
 
 
+class Imports(NamedTuple):
+    steps: list[Step]
+    expected: dict[str, str | None]
+    """What the steps' variables were once ``load`` had run. The imports suit only a worker that agrees."""
+
+
 class Importing(NamedTuple):
-    """A package, or its submodules as "package.*". None says that an ``Import`` is finished."""
+    """A package, or its submodules as "package.*". None says that an ``Imports`` is finished."""
 
     package: str | None
 
@@ -182,6 +206,7 @@ class Fork(NamedTuple):
 
     device: str
     is_fallback: bool
+    is_one_of_many: bool
 
 
 # To and from a worker
@@ -204,8 +229,14 @@ class Leave(NamedTuple):
 class Ready(NamedTuple):
     footprint: int
     limit: int | None
-    modules: list[str]
+    imports: Imports
     methods: dict[str, Rules]
+
+
+class Mismatch(NamedTuple):
+    """``load`` has set this variable to another value than the template imported with."""
+
+    variable: str
 
 
 class LoadFailed(NamedTuple):

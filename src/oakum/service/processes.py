@@ -28,6 +28,7 @@ def launch(
     descriptors: Sequence[int],
     path: Sequence[str],
     environment: Mapping[str, str] | None = None,
+    **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Runs ``module.main(parent's pid, *descriptors)``, in a session that the terminal's signals miss."""
     arguments = ", ".join(map(str, (os.getpid(), *descriptors)))
@@ -35,10 +36,28 @@ def launch(
     return subprocess.Popen(
         [sys.executable, *flags, "-c", _BOOTSTRAP.format(module, arguments), *path],
         stdin=subprocess.DEVNULL,
+        stdout=_inherited(1),
+        stderr=_inherited(2),
         pass_fds=descriptors,
         env=environment,
         start_new_session=True,
+        **options,
     )
+
+
+def reserve_standard_descriptors() -> None:
+    """A program may start with some closed. A socket in such a place would get whatever native code prints."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+
+
+def _inherited(descriptor: int) -> int | None:
+    """One that is not inheritable is some other file, which only happens to have that number."""
+    with contextlib.suppress(OSError):
+        if os.get_inheritable(descriptor):
+            return None
+    return subprocess.DEVNULL
 
 
 def seal(value: object) -> int:

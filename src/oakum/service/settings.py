@@ -17,12 +17,13 @@ from oakum.core.sizes import format_size, parse_size
 from oakum.core.spelling import suggest
 from oakum.devices.builders import why_unfit
 from oakum.devices.device import cpu, current, preferred, usable
-from oakum.frameworks import forking
+from oakum.frameworks import forking, generators, switches
 from oakum.memory.settings import configure
 from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
+from oakum.service import logs
 from oakum.service.messages import Plan, Recipe, Rules
-from oakum.service.transport.pickling import dumps_setting
+from oakum.service.transport.program import SettingsPickler
 
 _GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
@@ -80,17 +81,23 @@ def read_settings(
     memory = _memory_settings(options)
     modules = _modules(preload)
     load = _loader("load", load)
+    pickler, carried = SettingsPickler(), switches.read()
+    forking.leave_threads_to_the_service(carried)
     recipe = Recipe(
         name=name_of(load),
-        load=dumps_setting("load", load),
-        cpu_load=None if cpu_load is None else dumps_setting("cpu_load", _loader("cpu_load", cpu_load)),
-        warmup=None if warmup is None else dumps_setting("warmup", warmup),
-        policy=dumps_setting("cost", dataclasses.replace(policy, devices=None)),
+        load=pickler.dumps("load", load),
+        cpu_load=None if cpu_load is None else pickler.dumps("cpu_load", _loader("cpu_load", cpu_load)),
+        warmup=None if warmup is None else pickler.dumps("warmup", warmup),
+        policy=pickler.dumps("cost", dataclasses.replace(policy, devices=None)),
         memory=memory,
         queue_bytes=largest,
         preload=modules,
-        log_levels=_log_levels(),
+        logs=logs.read_settings(),
         argv=list(sys.argv),
+        homes=pickler.homes(),
+        definitions=pickler.definitions(),
+        switches=carried,
+        generators=generators.read(),
     )
     if len(recipe.load) > _HEAVY_LOADER:
         logging.getLogger("oakum").warning(
@@ -111,7 +118,7 @@ def read_settings(
         idle=seconds("idle", idle),
         limited="limit" in memory,
         falls_back=bool(policy.fallback),
-        preload=_named_frameworks(recipe) if preload is None else modules,
+        preload=_frameworks_among(pickler.named_modules) if preload is None else modules,
         learns_preload=preload is None,
     )
     return Settings(plan, recipe, rules_of(policy)._replace(devices=None), whole_number("queue", queue))
@@ -206,23 +213,6 @@ def _modules(preload: object) -> tuple[str, ...]:
     return tuple(str(name).strip() for name in names)
 
 
-def _named_frameworks(recipe: Recipe) -> tuple[str, ...]:
-    """Those whose name is a string in the pickles, so that even the first worker finds them imported."""
-    longest_first = "|".join(sorted(forking.PRELOADABLE, key=len, reverse=True)).encode()
-    mark = re.compile(rb"\x8c(.)(%b)(\.?)" % longest_first, re.DOTALL)  # A length, then a module's name.
-    named = {
-        found[2].decode()
-        for pickled in (recipe.load, recipe.warmup or b"")
-        for found in mark.finditer(pickled)
-        if found[3] or ord(found[1]) == len(found[2])
-    }
-    return tuple(forking.BULK.get(name, name) for name in forking.PRELOADABLE if name in named)
-
-
-def _log_levels() -> dict[str, int]:
-    loggers = {"": logging.getLogger(), **logging.Logger.manager.loggerDict}
-    return {
-        name: each.level
-        for name, each in loggers.items()
-        if isinstance(each, logging.Logger) and (each.level or not name)
-    }
+def _frameworks_among(modules: set[str]) -> tuple[str, ...]:
+    """Unpickling the settings imports these before ``load`` runs, so importing them ahead changes nothing."""
+    return tuple(sorted(name for name in modules if name.partition(".")[0] in forking.PRELOADABLE))

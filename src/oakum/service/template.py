@@ -14,17 +14,20 @@ from typing import NoReturn
 from oakum import _native
 from oakum.core.errors import Unavailable
 from oakum.frameworks import forking
-from oakum.service import board, processes
-from oakum.service.messages import Fork, Import, Importing, Spoiled
+from oakum.service import board, code, processes
+from oakum.service.messages import Fork, Importing, Imports, Spoiled
 from oakum.service.wire import Wire, adopt, close_all
+from oakum.service.worker import imports
 from oakum.service.worker.main import run_worker
 
 
-def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
+def main(supervisor: int, wire_descriptor: int, recipe: int, code_descriptor: int) -> NoReturn:
     processes.take_role("oakum-template")
     processes.die_with(supervisor)
     wire = Wire(adopt(wire_descriptor))
     os.environ.update(forking.IN_WORKERS | os.environ)
+    environment, expected = dict(os.environ), imports.Changes()
+    archive = code.import_from(code_descriptor)
     added = forking.WHILE_PRELOADING.keys() - os.environ.keys()
     os.environ.update({name: forking.WHILE_PRELOADING[name] for name in added})
     # Before an import loads the driver. If this fails, a worker that has a limit meets the same error.
@@ -35,20 +38,21 @@ def main(supervisor: int, wire_descriptor: int, recipe: int) -> NoReturn:
         pending = wire.receive()
         while pending:
             message, descriptors = pending.pop(0)
-            if isinstance(message, Import):
-                _preload(wire, message.modules)
+            if isinstance(message, Imports):
+                expected |= message.expected
+                for step in message.steps:
+                    with imports.conditions_of(step):
+                        _preload(wire, step.modules)
+                gc.freeze()  # Workers then neither copy these objects' pages nor spend time collecting them.
+                wire.send(Importing(None))
             elif isinstance(message, Fork) and _fork_orphan(descriptors[2]):
-                try:
-                    processes.die_with(supervisor)
-                    wire.close()
-                    close_all(descriptor for _, others in pending for descriptor in others)
-                    for name in added:
-                        os.environ.pop(name, None)
-                    run_worker(message, descriptors, recipe)
-                except BaseException:
-                    traceback.print_exc()
-                finally:
-                    os._exit(1)
+                processes.die_with(supervisor)
+                wire.close()
+                close_all(descriptor for _, others in pending for descriptor in others)
+                for name in added:
+                    os.environ.pop(name, None)
+                archive.user = os.getpid()
+                run_worker(message, descriptors, recipe, imports.Recorder(environment), expected)
             close_all(descriptors)
     os._exit(0)
 
@@ -66,8 +70,6 @@ def _preload(wire: Wire, modules: list[str]) -> None:
                 if reason := _why_unfit_to_fork(package):
                     wire.send(Spoiled(reason))
                     os._exit(0)
-    gc.freeze()  # Workers then neither copy these objects' pages nor spend time collecting them.
-    wire.send(Importing(None))
 
 
 def _why_unfit_to_fork(package: str) -> str | None:

@@ -1,13 +1,13 @@
 """Passes on what workers and the supervisor report, and keeps the counts for ``health``."""
 
 import contextlib
-import logging
 import sys
 import time
 import traceback
 from collections import Counter
 
 from oakum.core import events
+from oakum.service import logs
 from oakum.service.errors import containable
 from oakum.service.health import LastFault
 from oakum.service.messages import Log, Output, Problem
@@ -34,10 +34,7 @@ class Notes:
         if isinstance(note, Output):
             _write(note)
         elif isinstance(note, Log):
-            record = logging.makeLogRecord(note.fields)
-            logger = logging.getLogger(record.name)
-            if logger.isEnabledFor(record.levelno):
-                logger.handle(record)
+            logs.deliver(note)
         elif isinstance(note, events.Event):
             if (note.kind, note.reason) == ("retry", "load_failed"):
                 self.last_fault = LastFault("load_failed", note.time, note.device, str(note.details["error"]))

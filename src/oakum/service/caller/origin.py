@@ -1,12 +1,13 @@
 """Where a connection finds its supervisor."""
 
+import contextlib
 import os
 import socket
 import subprocess
 import sys
 from typing import Protocol
 
-from oakum.service import processes
+from oakum.service import code, processes
 from oakum.service.messages import Plan, Recipe
 from oakum.service.wire import close_all, pair, send_with_descriptors
 
@@ -32,10 +33,15 @@ class Origin:
     """
 
     def __init__(self, plan: Plan, recipe: Recipe) -> None:
+        processes.reserve_standard_descriptors()
         self.is_owner = True
         self._door, self._far_door = pair(socket.SOCK_SEQPACKET)
-        self._sealed = [processes.seal(plan), processes.seal(recipe)]
-        self._path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
+        self._sealed = [processes.seal(plan), processes.seal(recipe), code.create(), os.open(".", os.O_PATH)]
+        self._path = [entry for entry in sys.path if isinstance(entry, str)]
+        with contextlib.suppress(FileNotFoundError):  # The working directory has been removed.
+            self._path = [entry or os.getcwd() for entry in self._path]
+        self._umask = os.umask(0o077)
+        os.umask(self._umask)
         self._environment = dict(os.environ)
         self._environment.pop("OAKUM_RECORDING", None)  # Workers' events are recorded as they arrive here.
         self._supervisor: subprocess.Popen[bytes] | None = None
@@ -46,9 +52,15 @@ class Origin:
         try:
             with far:
                 if self.is_owner and not as_guest:
-                    descriptors = [far.fileno(), self._far_door.fileno(), *self._sealed]
+                    descriptors = [far.fileno(), self._far_door.fileno(), *self._sealed[:-1]]
+                    directory = f"/proc/self/fd/{self._sealed[-1]}"
                     self._supervisor = processes.launch(
-                        _SUPERVISOR, descriptors, self._path, self._environment
+                        _SUPERVISOR,
+                        descriptors,
+                        self._path,
+                        self._environment,
+                        cwd=directory,
+                        umask=self._umask,
                     )
                 else:
                     send_with_descriptors(self._door, b"k", [far.fileno()])

@@ -5,7 +5,7 @@ import time
 
 from oakum.core.sizes import format_size
 from oakum.service import board
-from oakum.service.messages import Plan, Problem, Ready
+from oakum.service.messages import Fork, Plan, Problem, Ready
 from oakum.service.supervisor.callers import Callers
 from oakum.service.supervisor.limits import Budget
 from oakum.service.supervisor.member import ACTIVE, LEAVING, LOADING, STANDBY, Member
@@ -28,10 +28,19 @@ _WAKING_GRACE = 1.0
 
 class Crew:
     def __init__(
-        self, device: str, plan: Plan, callers: Callers, nursery: Nursery, store: Store, *, is_fallback: bool
+        self,
+        device: str,
+        plan: Plan,
+        callers: Callers,
+        nursery: Nursery,
+        store: Store,
+        *,
+        is_fallback: bool,
+        is_one_of_many: bool,
     ) -> None:
+        self._is_one_of_many = is_one_of_many
         self.device, self.is_fallback = device, is_fallback
-        self._plan, self._callers, self._nursery, self._store = plan, callers, nursery, store
+        self._plan, self._callers, self.nursery, self._store = plan, callers, nursery, store
         self.size = plan.cpu_workers if is_fallback else plan.workers
         self._spares = 0 if is_fallback else plan.standby
         self._is_limited = plan.limited and not is_fallback
@@ -177,7 +186,7 @@ class Crew:
             self.members.append(member)
             self._post_notices(now)
             self._store.attach(member.number, self.device, member.store_socket)
-            self._nursery.fork(member, self.is_fallback)
+            self.nursery.fork(member, Fork(self.device, self.is_fallback, self._is_one_of_many))
         return math.inf
 
     def _post_notices(self, now: float) -> None:

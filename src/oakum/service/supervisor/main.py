@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NoReturn
 
+from oakum.frameworks import forking
 from oakum.service import processes
 from oakum.service.messages import (
     CPU,
@@ -28,7 +29,7 @@ from oakum.service.supervisor.callers import Caller, Callers
 from oakum.service.supervisor.crew import Crew
 from oakum.service.supervisor.member import ACTIVE, LEAVING, STANDBY, Member
 from oakum.service.supervisor.nursery import Nursery
-from oakum.service.supervisor.watch import Watch
+from oakum.service.supervisor.watch import EXIT_SECONDS, Watch
 from oakum.service.weights.store import Store
 from oakum.service.wire import Wire, adopt, receive_with_descriptors
 
@@ -37,42 +38,44 @@ from oakum.service.wire import Wire, adopt, receive_with_descriptors
 _SHORTEST_NAP = 0.005
 _LONGEST_NAP = 0.5
 
-_EXIT_SECONDS = 2.0
 _LONGEST_CLOSE = 30.0
 
 
-def main(owner: int, wire: int, door: int, plan: int, recipe: int) -> NoReturn:
+def main(owner: int, wire: int, door: int, plan: int, *files: int) -> NoReturn:
     processes.take_role("oakum-super")
     processes.adopt_orphans()
     # Shared weights are held as descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    Supervisor(owner, wire, door, processes.read_sealed(plan), recipe).run()
+    Supervisor(owner, wire, door, processes.read_sealed(plan), list(files)).run()
 
 
 class Supervisor:
-    def __init__(self, owner: int, wire: int, door: int, plan: Plan, recipe: int) -> None:
+    def __init__(self, owner: int, wire: int, door: int, plan: Plan, files: list[int]) -> None:
         self._owner, self._door, self._plan = owner, adopt(door), plan
         self._signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(far, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         self._callers = Callers(plan.name)
         self._callers.all.append(Caller(adopt(wire), is_owner=True))
-        self._nursery = Nursery(plan, recipe, self._callers)
-        self._nursery.start()
         self._store = Store()
-        self._watch = Watch(plan, self._callers, self._nursery, self._store)
+        self._watch = Watch(plan, self._callers, self._store)
         self._devices = _find_devices(plan)
+        environment = os.environ | forking.thread_counts(plan.workers * len(self._devices))
         self._crews = {
             device: Crew(
                 device,
                 plan,
                 self._callers,
-                self._nursery,
+                Nursery(plan, files, environment, self._callers),
                 self._store,
                 is_fallback=device not in self._devices,
+                is_one_of_many=len(self._devices) > 1,
             )
             for device in (*self._devices, CPU)
         }
+        self._nurseries = [crew.nursery for crew in self._crews.values()]
+        if plan.falls_back:
+            self._crews[CPU].nursery.start()
         self._nap = _LONGEST_NAP
         self._expect_timeout(plan.timeout or math.inf)
         self._closed_at: float | None = None
@@ -99,8 +102,9 @@ class Supervisor:
     def _tend(self, now: float) -> float:
         if os.getppid() != self._owner:
             self._close(at_once=True)
-        if self._nursery.deadline is not None and now >= self._nursery.deadline:
-            self._nursery.kill()
+        for nursery in self._nurseries:
+            if nursery.deadline is not None and now >= nursery.deadline:
+                nursery.kill()
         due = [self._watch.check(crew, member, now) for crew, member in self._members()]
         if self._closed_at is None:
             due += [crew.tend(now, may_sleep=not self._is_awaited) for crew in self._crews.values()]
@@ -118,7 +122,7 @@ class Supervisor:
             down={
                 device: crew.trouble for device, crew in self._crews.items() if crew.is_down and crew.trouble
             },
-            settled=all(crew.is_complete for crew in crews) and not self._nursery.is_importing,
+            settled=all(crew.is_complete and not crew.nursery.is_importing for crew in crews),
             trouble=trouble,
             methods=self._watch.methods,
             shared_bytes=sum(map(self._store.shared_bytes, self._crews)),
@@ -162,8 +166,9 @@ class Supervisor:
             yield self._door.fileno(), select.POLLIN, self._admit
         for caller in self._callers.all:
             yield from of(caller.wire, partial(self._listen, caller))
-        if self._nursery.wire is not None:
-            yield from of(self._nursery.wire, self._nursery.listen)
+        for nursery in self._nurseries:
+            if nursery.wire is not None:
+                yield from of(nursery.wire, nursery.listen)
         for crew, member in self._members():
             if not self._callers.are_behind:
                 yield from of(member.wire, partial(self._watch.listen, crew, member))
@@ -226,9 +231,9 @@ class Supervisor:
 
     def _reap(self) -> None:
         for pid, code in _dead_children():
-            if pid == self._nursery.pid:
-                may_go_on = self._nursery.bury(code, closing=self._closed_at is not None)
-                for crew, member in self._members():
+            for crew in [crew for crew in self._crews.values() if crew.nursery.pid == pid]:
+                may_go_on = crew.nursery.bury(code, closing=self._closed_at is not None)
+                for member in list(crew.members):
                     if not member.pid:
                         member.is_accounted_for |= may_go_on
                         self._watch.bury(crew, member, None)
@@ -241,18 +246,18 @@ class Supervisor:
     def _close(self, at_once: bool) -> None:
         if self._closed_at is None:
             self._closed_at = time.monotonic()
-            self._nursery.kill()
             for crew in self._crews.values():
+                crew.nursery.kill()
                 crew.dismiss_all()
                 for member in crew.having(LEAVING):
-                    member.kill_at = min(member.kill_at or math.inf, self._closed_at + _EXIT_SECONDS)
+                    member.kill_at = min(member.kill_at or math.inf, self._closed_at + EXIT_SECONDS)
         for _, member in self._members() if at_once else ():
             member.kill()
 
     def _is_finished(self) -> bool:
         if self._closed_at is None:
             return False
-        is_empty = not self._members() and self._nursery.pid is None
+        is_empty = not self._members() and not any(nursery.pid for nursery in self._nurseries)
         return is_empty or time.monotonic() > self._closed_at + _LONGEST_CLOSE
 
     def _finish(self) -> None:

@@ -3,20 +3,17 @@
 import codecs
 import itertools
 import os
-import re
 import socket
 import time
 
 from oakum.service import board, processes
 from oakum.service.messages import Leave, Output, PackedError, Ping, Problem
+from oakum.service.stderr import Tail
 from oakum.service.wire import Wire, close_all, pair
 
 LOADING, ACTIVE, STANDBY, LEAVING = "loading", "active", "standby", "leaving"
 
 _PING_SECONDS = 1.0
-_KEPT_STDERR = 16 << 10
-_QUOTED_LINES = 30
-_QUOTED_WIDTH = 400
 
 _numbers = itertools.count(1)
 
@@ -39,7 +36,7 @@ class Member:
         self.load_error: PackedError | None = None
         self.share = 0
         """Its part of the limit, which goes on its board once no predecessor holds that memory."""
-        self.stderr = ""
+        self._tail, self._decoder = Tail(), codecs.getincrementaldecoder("utf-8")("replace")
         self._pings = 0
         self._heard_at = self._pinged_at = self.since
 
@@ -49,8 +46,7 @@ class Member:
         self.board_descriptor = board.create()
         self.board = board.view(self.board_descriptor)
         (stdout, stdout_far), (stderr, stderr_far) = os.pipe(), os.pipe()
-        decoder = codecs.getincrementaldecoder("utf-8")
-        self.pipes = {stdout: ("stdout", decoder("replace")), stderr: ("stderr", decoder("replace"))}
+        self.pipes = {stdout: "stdout", stderr: "stderr"}
         for pipe in self.pipes:
             os.set_blocking(pipe, False)
         board_far = os.dup(self.board_descriptor)
@@ -106,39 +102,28 @@ class Member:
     def read(self, pipe: int) -> Output | None:
         if pipe not in self.pipes:
             return None
+        phase = self.board[board.PHASE]
         try:
             data = os.read(pipe, 1 << 16)  # All that a pipe holds.
         except BlockingIOError:
             return None
-        stream, decoder = self.pipes[pipe]
+        stream = self.pipes[pipe]
         if not data:
             del self.pipes[pipe]
             os.close(pipe)
-        text = decoder.decode(data, final=not data)
-        if stream == "stderr":
-            self.stderr = (self.stderr + text)[-_KEPT_STDERR:]
+        text = (
+            self._tail.add(data, phase) if stream == "stderr" else self._decoder.decode(data, final=not data)
+        )
         return Output(stream, text) if text else None
 
+    @property
+    def stderr(self) -> str:
+        return self._tail.text(self.board[board.PHASE])
+
     def problem(self, kind: str, text: str, cause: PackedError | None = None) -> Problem:
-        """Adds the end of its stderr, with nothing in it that a terminal would obey."""
-        # After a crash, the useful lines come before a list of every native module.
-        lines = [line for line in self.stderr.splitlines() if line.strip() and not _is_noise(line)]
-        quoted = [re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", line[:_QUOTED_WIDTH]) for line in lines]
-        if len(quoted) > _QUOTED_LINES:
-            start = next(
-                (at for at, line in enumerate(quoted) if line.startswith("Fatal Python error")), None
-            )
-            start = len(quoted) - _QUOTED_LINES if start is None else max(0, start - _QUOTED_LINES // 2)
-            quoted = quoted[start : start + _QUOTED_LINES]
-        if quoted:
-            text += "\nThe end of the worker's stderr:\n" + "\n".join(f"  {line}" for line in quoted)
-        return Problem(kind, text, self.device, cause)
+        return Problem(kind, text + self._tail.quote(self.board[board.PHASE]), self.device, cause)
 
     def close(self) -> None:
         self.wire.close()
         close_all([*self.pipes, self.board_descriptor])
         self.pipes.clear()
-
-
-def _is_noise(line: str) -> bool:
-    return line.startswith("Extension modules:")

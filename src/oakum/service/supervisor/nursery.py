@@ -6,16 +6,18 @@ import sys
 import time
 
 from oakum.service import processes
-from oakum.service.messages import Fork, Import, Importing, Plan, Spoiled
+from oakum.service.messages import Fork, Importing, Imports, Plan, Spoiled, Step
 from oakum.service.supervisor.callers import Callers
 from oakum.service.supervisor.member import Member
 from oakum.service.wire import Wire, close_all, pair
 
 
 class Nursery:
-    def __init__(self, plan: Plan, recipe: int, callers: Callers) -> None:
-        self._plan, self._recipe, self._callers = plan, recipe, callers
-        self._modules = dict.fromkeys(plan.preload)
+    def __init__(self, plan: Plan, files: list[int], environment: dict[str, str], callers: Callers) -> None:
+        self._plan, self._files, self._environment, self._callers = plan, files, environment, callers
+        self._imports = [Imports([Step({}, [], list(plan.preload))], {})]
+        self._learns = plan.learns_preload
+        self._is_replaced = False
         self._unsafe: set[str] = set()
         self._process: subprocess.Popen[bytes] | None = None
         self._package: str | None = None
@@ -41,21 +43,30 @@ class Nursery:
             near, far = pair()
             with far:
                 self._process = processes.launch(
-                    "oakum.service.template", [far.fileno(), self._recipe], sys.path
+                    "oakum.service.template", [far.fileno(), *self._files], sys.path, self._environment
                 )
             self.wire = Wire(near)
-            self._import(list(self._modules))
+            for each in self._imports:
+                self._import(each)
         return self.wire
 
-    def fork(self, member: Member, is_fallback: bool) -> None:
-        self.start().post(Fork(member.device, is_fallback), member.far_ends)
+    def fork(self, member: Member, order: Fork) -> None:
+        self.start().post(order, member.far_ends)
         close_all(member.far_ends)
 
-    def learn(self, modules: list[str]) -> None:
-        new = [name for name in modules if name not in self._modules]
-        if new and self._plan.learns_preload:
-            self._modules.update(dict.fromkeys(new))
-            self._import(new)
+    def learn(self, imports: Imports) -> None:
+        known = {name for each in self._imports for step in each.steps for name in step.modules}
+        if self._learns and any(name not in known for step in imports.steps for name in step.modules):
+            self._imports.append(imports)
+            self._import(imports)
+
+    def unlearn(self, device: str, variable: str) -> None:
+        if self._learns:
+            self._learns, self._is_replaced = False, self._process is not None
+            why = f"load sets {variable} differently in each worker"
+            self._callers.emit("preload", device, "left_to_workers", module="what load imports", why=why)
+            del self._imports[1:]
+            self.kill()
 
     def listen(self) -> None:
         for message, _ in self.wire.receive() if self.wire else ():
@@ -90,6 +101,10 @@ class Nursery:
         self._imports_due, self._has_worked, self._was_given_up = 0, False, False
         if closing:
             return False
+        if self._is_replaced:
+            self._is_replaced = False
+            self.start()
+            return True
         ending = processes.describe_exit(code)
         # One kill may be chance, and blaming the import would slow every later worker's start for good.
         if package is None or (is_from_outside and package not in self._killed_during):
@@ -104,9 +119,12 @@ class Nursery:
         self.start()
         return True
 
-    def _import(self, modules: list[str]) -> None:
+    def _import(self, imports: Imports) -> None:
         if self.wire is not None:
-            self.wire.post(Import(list(filter(self._is_safe, modules))))
+            steps = [
+                step._replace(modules=list(filter(self._is_safe, step.modules))) for step in imports.steps
+            ]
+            self.wire.post(imports._replace(steps=steps))
             self._imports_due += 1
 
     def _is_safe(self, module: str) -> bool:

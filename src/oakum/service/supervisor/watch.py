@@ -5,16 +5,26 @@ import time
 
 from oakum.core.events import Event
 from oakum.service import board, processes
-from oakum.service.messages import Faulted, Leaking, LoadFailed, Log, Output, Plan, Problem, Ready, Rules
+from oakum.service.messages import (
+    Faulted,
+    Leaking,
+    LoadFailed,
+    Log,
+    Mismatch,
+    Output,
+    Plan,
+    Problem,
+    Ready,
+    Rules,
+)
 from oakum.service.supervisor.callers import Callers
 from oakum.service.supervisor.crew import HEAD_START, Crew
 from oakum.service.supervisor.member import LEAVING, LOADING, STANDBY, Member
-from oakum.service.supervisor.nursery import Nursery
 from oakum.service.weights.hints import explain_death
 from oakum.service.weights.store import Store
 
 # For a worker that has nothing left to do but exit.
-_EXIT_SECONDS = 5.0
+EXIT_SECONDS = 10.0
 
 # Tidying up after a request can take a worker a while.
 _LEAST_PATIENCE = 3.0
@@ -23,8 +33,8 @@ _NOT_AGAIN = "The request was not run again, and another worker takes the next."
 
 
 class Watch:
-    def __init__(self, plan: Plan, callers: Callers, nursery: Nursery, store: Store) -> None:
-        self._plan, self._callers, self._nursery, self._store = plan, callers, nursery, store
+    def __init__(self, plan: Plan, callers: Callers, store: Store) -> None:
+        self._plan, self._callers, self._store = plan, callers, store
         self.methods: dict[str, Rules] = {}
         self._patience = math.inf
 
@@ -37,11 +47,14 @@ class Watch:
                 self._callers.relay(message)
             elif isinstance(message, Ready) and member.role == LOADING:
                 self.read_output(member)
-                member.stderr = ""
                 crew.welcome(member, message)
-                self._nursery.learn(message.modules)
+                crew.nursery.learn(message.imports)
                 if not crew.is_fallback:
                     self.methods = message.methods
+            elif isinstance(message, Mismatch):
+                member.is_accounted_for = True
+                member.kill()
+                crew.nursery.unlearn(member.device, message.variable)
             elif isinstance(message, LoadFailed):
                 member.load_error = message.error
             elif isinstance(message, Faulted) and not member.is_accounted_for:
@@ -73,7 +86,7 @@ class Watch:
             self._check_pulse(member, now)
         running, deadline = member.running, member.deadline
         if member.was_dismissed and not running and member.kill_at is None:
-            member.kill_at = now + ((self._plan.load_timeout or math.inf) if member.parks else _EXIT_SECONDS)
+            member.kill_at = now + ((self._plan.load_timeout or math.inf) if member.parks else EXIT_SECONDS)
         due = member.kill_at or math.inf
         if member.is_accounted_for or not (running and deadline):
             return due
@@ -115,7 +128,7 @@ class Watch:
         crew.load_failed(member, member.problem("Unavailable", text))
         member.kill()
         if not member.pid:
-            self._nursery.kill()
+            crew.nursery.kill()
         return now
 
     def _check_pulse(self, member: Member, now: float) -> None:

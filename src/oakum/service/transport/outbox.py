@@ -17,6 +17,7 @@ from oakum.service.transport.blocks import (
     claims_of,
     opened,
 )
+from oakum.service.transport.definitions import FrozenClasses
 from oakum.service.transport.pickling import Pickler, require_fit
 
 #: The most memory that waits in idle blocks.
@@ -51,6 +52,7 @@ class Outbox:
         self._file: File | None = File(fd)
         self._replies = replies
         self._picklers: list[Pickler] = []
+        self._classes = FrozenClasses()
         self._lock = new_lock()  # A finalizer may release a parcel while its thread is in here.
         self._serials = itertools.count()
         self._end = 0
@@ -65,7 +67,7 @@ class Outbox:
         try:
             pickler = self._picklers.pop()
         except IndexError:
-            pickler = Pickler(self._replies)
+            pickler = Pickler(self._replies, self._classes)
         try:
             pickler.run(value, limit, what)
             pieces = pickler.pieces

@@ -1,22 +1,25 @@
 """Turns a value into a pickle, and a list of the large stretches of bytes that go beside it."""
 
-import functools
 import pickle
+import re
 import sys
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import cloudpickle
-
-from oakum.core.classification import Fault, classify, summarize
+from oakum.core.classification import Fault, classify
 from oakum.core.errors import TooLarge
+from oakum.core.notes import add_note
 from oakum.core.sizes import format_size
 from oakum.frameworks.sending import Write, reduce_array
+from oakum.service.transport.definitions import DefinitionPickler, FrozenClasses, Purpose
 
 # Below this an array is cheaper inside the pickle.
 _BESIDE = 16 << 10
 
 _dump = pickle.Pickler.dump
+
+# How Python and libraries say that a kind of object does not pickle.
+_REFUSAL = re.compile(r"pickl|seriali[sz]|__reduce|__getstate__|through inheritance", re.IGNORECASE)
 
 
 class Stretch(NamedTuple):
@@ -25,19 +28,20 @@ class Stretch(NamedTuple):
     foreign: bool
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(DefinitionPickler):
     """``run`` leaves the pickle in ``pieces``, and the rest in ``stretches``. ``reset`` allows another run.
 
     Neither is a snapshot yet: both refer to the value's own memory.
     """
 
-    def __init__(self, reply: bool, whole: bool = False) -> None:
+    def __init__(self, reply: bool, classes: FrozenClasses | None = None, whole: bool = False) -> None:
         self.pieces: list[Any] = []
         self.stretches: list[Stretch] = []
         self._reply, self._whole = reply, whole
         self._promised: dict[int, Stretch] = {}
         self._carried, self._limit, self._what = 0, 0, ""
-        super().__init__(SimpleNamespace(write=self.pieces.append), 5, None if whole else self._place_buffer)
+        file, purpose = SimpleNamespace(write=self.pieces.append), Purpose.reply if reply else Purpose.request
+        super().__init__(file, purpose, classes, None if whole else self._place_buffer)
 
     def run(self, value: object, limit: int, what: str) -> None:
         self._carried, self._limit, self._what = 0, limit, what
@@ -45,6 +49,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             _dump(self, value)
         except Exception as error:
             if isinstance(error, MemoryError) or classify(error) is not Fault.other:
+                raise
+            kinds = pickle.PicklingError, RecursionError, NotImplementedError
+            if not (isinstance(error, kinds) or _REFUSAL.search(str(error))):
+                add_note(error, f"{what} raised this while being read, to be sent to another process.")
                 raise
             reason = "it is nested too deeply" if isinstance(error, RecursionError) else error
             raise TypeError(
@@ -55,7 +63,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reset(self) -> None:
         self.clear_memo()
         self.pieces.clear()
-        self.globals_ref.clear()
+        if self.private:
+            self.private, self.digester = {}, None
 
     def forget(self) -> None:
         """Lets go of the value now. The pickler is in a cycle with itself, so dropping it would not."""
@@ -64,12 +73,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._promised.clear()
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type):
-            if self._reply and value.__module__ == "__main__":
-                return _callers_class, (value.__qualname__, _class_by_value(value))
-        elif reduced := reduce_array(value, self._carry, self._reply):
-            return reduced
-        return super().reducer_override(value)
+        return reduce_array(value, self._carry, self._reply) or super().reducer_override(value)
 
     def _carry(self, size: int, write: Write) -> object:
         self._carried += size
@@ -104,36 +108,11 @@ def require_fit(size: int, limit: int, what: str) -> None:
         )
 
 
-def dumps(value: object, what: str = "The value") -> bytes:
+def dumps(value: object, what: str = "The value", kind: type[Pickler] = Pickler) -> bytes:
     """A worker's value as one pickle, for ``pickle.loads`` in the caller."""
-    pickler = Pickler(reply=True, whole=True)
+    pickler = kind(reply=True, whole=True)
     try:
         pickler.run(value, sys.maxsize, what)
         return b"".join(pickler.pieces)
     finally:
         pickler.forget()
-
-
-def dumps_setting(name: str, value: object) -> bytes:
-    """One of a service's settings, such as ``load``, for ``pickle.loads`` in each worker."""
-    try:
-        return bytes(cloudpickle.dumps(value))
-    except Exception as error:
-        raise TypeError(
-            f"{name} cannot be sent to a worker, because it or something that it refers to cannot be pickled "
-            f"({summarize(error)}). Make such things inside load."
-        ) from error
-
-
-@functools.lru_cache(256)
-def _class_by_value(kind: type) -> bytes:
-    return bytes(cloudpickle.dumps(kind))
-
-
-def _callers_class(name: str, by_value: bytes) -> object:
-    # Unpickling the worker's copy would give the original methods that are cut off from its globals.
-    found: object = sys.modules["__main__"]
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    is_same = isinstance(found, type) and (found.__module__, found.__qualname__) == ("__main__", name)
-    return found if is_same else pickle.loads(by_value)

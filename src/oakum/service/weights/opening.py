@@ -9,7 +9,7 @@ from oakum import _native
 from oakum._native import CPU, Buffer, GpuRange, HostMapping
 from oakum.core import memfd
 from oakum.frameworks.sharing import Span
-from oakum.service.weights import files
+from oakum.service.weights import effects, files
 from oakum.service.weights.share import Share
 
 # Setting up host pages takes longer than the copy itself, and threads share that work.
@@ -34,9 +34,12 @@ class Mapped:
             self.gpu = _native.allocate_at(self.layout.gpu_size, index, 0)
             _upload(share, index, self.gpu.ptr)
 
-    def unpickle(self) -> object:
+    def unpickle(self, skipped: Callable[[], object] | None) -> object:
+        """``skipped`` is the build, if another worker ran it."""
         host = memoryview(self.host)
-        table, pickled = pickle.loads(host[self.layout.host_size :])
+        table, pickled, settings = pickle.loads(host[self.layout.host_size :])
+        if skipped:
+            settings.apply()
         spans = [self._span(host, *row) for row in table]
 
         class Unpickler(pickle.Unpickler):
@@ -44,9 +47,12 @@ class Mapped:
                 return spans[number]
 
         try:
-            return Unpickler(io.BytesIO(pickled)).load()
+            value, variables = Unpickler(io.BytesIO(pickled)).load()
         finally:
             spans.clear()
+        if skipped:
+            effects.apply(settings, variables, skipped)
+        return value
 
     def copy_to_host(self) -> Share:
         """A share that has only ``parked``."""

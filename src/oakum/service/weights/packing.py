@@ -8,8 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import cloudpickle
-
 from oakum import _native
 from oakum._native import CPU
 from oakum.core import memfd
@@ -17,7 +15,8 @@ from oakum.core.classification import Fault, classify
 from oakum.core.sizes import format_size
 from oakum.frameworks.sharing import Piece, Reducer
 from oakum.memory import caches
-from oakum.service.weights import files, moving
+from oakum.service.transport.definitions import DefinitionPickler, Purpose
+from oakum.service.weights import effects, files, moving
 from oakum.service.weights.share import Layout, Share
 
 # Kernels are chosen by alignment, so each piece keeps its address modulo this.
@@ -28,9 +27,9 @@ _SECOND_COPY = 64 << 20
 _log = logging.getLogger("oakum")
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(DefinitionPickler):
     def __init__(self, file: io.BytesIO, pieces: dict[Piece, int]) -> None:
-        super().__init__(file, 5)
+        super().__init__(file, Purpose.weights)
         self._pieces, self._reducer = pieces, Reducer()
 
     def persistent_id(self, value: object) -> int | None:
@@ -69,7 +68,9 @@ def is_the_objects_fault(error: Exception) -> bool:
 
 def pack(build: Callable[[], object], index: int, what: str) -> Share:
     """Calls ``build`` here, so that no frame above holds on to its result."""
-    pickled, pieces = _take_apart(build(), what)
+    watch = effects.Watch(build)
+    pickled, pieces = _take_apart((build(), watch.variables()), what)
+    settings = watch.settings()
     gc.collect()  # A model has cycles, which would keep every array alive.
     for piece in pieces:
         if piece.place not in (CPU, index):
@@ -85,7 +86,7 @@ def pack(build: Callable[[], object], index: int, what: str) -> Share:
     host_size, gpu_size = _lay_out(host_runs), _lay_out(gpu_runs)
     offsets = {piece: run.offset + piece.address - run.address for run in runs for piece in run.pieces}
     table = [(piece.place, offsets.get(piece, 0), piece.size, piece.private) for piece in pieces]
-    manifest = pickle.dumps((table, pickled), 5)
+    manifest = pickle.dumps((table, pickled, settings), 5)
 
     page = _native.shareable_page(index) if gpu_size else 0
     gpu_size += -gpu_size % (page or 1)
@@ -115,8 +116,9 @@ def pack(build: Callable[[], object], index: int, what: str) -> Share:
 def _take_apart(value: object, what: str) -> tuple[bytes, list[Piece]]:
     file = io.BytesIO()
     pieces: dict[Piece, int] = {}
+    pickler = _Pickler(file, pieces)
     try:
-        _Pickler(file, pieces).dump(value)
+        pickler.dump(value)
     except Exception as error:
         if is_the_objects_fault(error):
             raise cannot_share(what, str(error).rstrip(".")) from error

@@ -75,7 +75,7 @@ class _Session:
                 opening.wake(share, index)
             mapped = opening.Mapped(share, index)
             try:
-                value = mapped.unpickle()
+                value = mapped.unpickle(None if is_new else build)
             except Exception as error:
                 if is_new and packing.is_the_objects_fault(error):
                     reason = f"it pickles, but unpickling it raises {error!r}"

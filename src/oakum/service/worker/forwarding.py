@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import faulthandler
 import io
-import logging
 import os
 import sys
 import threading
@@ -13,12 +12,11 @@ from typing import Any
 
 from oakum.core.events import on_event
 from oakum.core.locks import new_lock
-from oakum.service import frames
-from oakum.service.messages import Log, Output
+from oakum.service import frames, logs
+from oakum.service.messages import Log, LogSettings, Output
 from oakum.service.wire import Wire
 from oakum.service.worker.link import Link
 
-_PLAIN = (str, int, float, bool, bytes, type(None))
 _LINE_BUFFERED = 1
 
 
@@ -31,12 +29,12 @@ class Forwarder:
     def __init__(self, wire: Wire) -> None:
         self.link: Link | None = None
         """Set while a request runs."""
-        self.is_forked = False
+        self.is_forked = self.uses_pipes = False
         self._wire = wire
         self._thread = threading.get_ident()
         self._lock = new_lock()
 
-    def install(self, log_levels: dict[str, int]) -> None:
+    def install(self, log_settings: LogSettings) -> None:
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
         faulthandler.enable(2)
         libc = ctypes.CDLL(None)
@@ -45,10 +43,17 @@ class Forwarder:
         sys.stdout = self.stdout
         unbuffered = io.FileIO(2, "w", closefd=False)
         sys.stderr = io.TextIOWrapper(unbuffered, "utf-8", "backslashreplace", write_through=True)
-        for name, level in log_levels.items():
-            logging.getLogger(name).setLevel(level)
-        logging.getLogger().handlers[:] = [_Handler(self)]
+        logs.forward(log_settings, self._log)
         on_event(self.note)
+
+    def stop(self) -> None:
+        """From now on output goes through the pipes, which work until the process has gone."""
+        self.flush()
+        self.link, self.uses_pipes = None, True
+
+    def _log(self, log: Log) -> bool:
+        self.note(log)
+        return not self.is_forked
 
     def note(self, note: object) -> None:
         link = self.link
@@ -82,37 +87,7 @@ class _Stdout(io.RawIOBase):
         return 1
 
     def write(self, data: Any) -> int:
-        if self._forwarder.is_forked:
+        if self._forwarder.is_forked or self._forwarder.uses_pipes:
             return os.write(1, data)
         self._forwarder.note(Output("stdout", self._decoder.decode(bytes(data))))
         return len(data)
-
-
-class _Handler(logging.Handler):
-    def __init__(self, forwarder: Forwarder) -> None:
-        super().__init__()
-        self._forwarder = forwarder
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if (record.name, record.module) == ("oakum", "events"):
-            return  # The caller logs the event itself.
-        try:
-            text = self.format(record)  # This also fills in the message, and the traceback's text.
-            if self._forwarder.is_forked:
-                print(text, file=sys.stderr)
-                return
-            fields = {name: _plain(value) for name, value in vars(record).items() if name != "args"}
-            self._forwarder.note(Log({**fields, "msg": record.message, "args": None, "exc_info": None}))
-        except Exception:
-            self.handleError(record)
-
-
-def _plain(value: Any, depth: int = 4) -> object:
-    """The supervisor reads these too, and must import nothing to do so."""
-    if type(value) in _PLAIN:
-        return value
-    if depth and type(value) in (list, tuple):
-        return type(value)(_plain(item, depth - 1) for item in value)
-    if depth and type(value) is dict:
-        return {_plain(key, depth - 1): _plain(item, depth - 1) for key, item in value.items()}
-    return str(value)

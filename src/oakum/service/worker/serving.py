@@ -1,6 +1,7 @@
 """A loaded worker's loop: one request at a time, from any caller."""
 
 import contextlib
+import contextvars
 import os
 import select
 import signal
@@ -24,6 +25,7 @@ from oakum.service.board import (
     TIMEOUT,
 )
 from oakum.service.messages import Attach, Faulted, Leaking, Leave, Ping
+from oakum.service.stderr import Phases
 from oakum.service.wire import NO_WAIT, Wire
 from oakum.service.worker import advice, handlers
 from oakum.service.worker.forwarding import Forwarder
@@ -54,6 +56,8 @@ class Server:
         self._poller.register(wire.socket, select.POLLIN)
         self._pid = os.getpid()
         self._read_at = 0
+        self._phases = Phases(board)
+        self._phases.advance()
 
     def run(self) -> NoReturn:
         poll, links = self._poller.poll, self._links
@@ -102,6 +106,7 @@ class Server:
         board, tenancy = self._board, self._tenancy
         ticket, timeout, flags, length = frames.REQUEST.unpack_from(frame)
         now = monotonic_ns()
+        self._phases.advance()
         board[CALLER], board[TIMEOUT], board[DEADLINE] = link.caller, timeout, timeout and now + timeout
         board[TICKET] = link.ticket = ticket
         link.reply_socket = link.line if flags & frames.DIRECT else link.back
@@ -112,13 +117,15 @@ class Server:
             return
 
         start = frames.REQUEST.size + length
-        kind, parcel = self._answer(
-            link, frame[frames.REQUEST.size : start], flags & frames.STREAM, frame[start:]
+        # What load set holds for every request, and what a request sets holds for that one alone.
+        kind, parcel = contextvars.copy_context().run(
+            self._answer, link, frame[frames.REQUEST.size : start], flags & frames.STREAM, frame[start:]
         )
         if os.getpid() != self._pid:  # The request forked, and its child has returned too.
             os._exit(0)
         self._forwarder.flush()
         self._forwarder.link, board[DEADLINE] = None, 0
+        self._phases.advance()
         link.reply(kind, parcel)
         board[FINISHED], board[STREAMING], board[TICKET] = monotonic_ns(), 0, 0
 
@@ -221,5 +228,4 @@ class Server:
                 signal.pause()
 
     def _exit(self) -> NoReturn:
-        self._forwarder.flush()
-        os._exit(0)
+        sys.exit(0)

@@ -9,7 +9,6 @@ from oakum.core.classification import Fault
 from oakum.core.errors import OakumError, OutOfMemory
 from oakum.core.events import Event, on_event
 from oakum.devices.device import Device, set_default, total_memory, use
-from oakum.frameworks import forking
 from oakum.memory import caches, counted
 from oakum.memory.install import install
 from oakum.memory.settings import configure
@@ -72,7 +71,6 @@ class Tenancy:
         if allowance != self._allowance:
             self._allowance = allowance
             configure(self.device._ordinal, {"limit": allowance})
-            forking.leave_room_to_grow(self.limit / allowance)
             if self.footprint() > allowance:  # What a cache holds now is meant for another worker.
                 caches.empty_cache(self.device._ordinal)
 

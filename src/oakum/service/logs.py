@@ -1,0 +1,112 @@
+"""Log records go to the handlers of the worker and to those of the caller, as if they were one process."""
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from oakum.service.messages import Log, LogSettings
+
+_PLAIN = (str, int, float, bool, bytes, type(None))
+
+
+def read_settings() -> LogSettings:
+    loggers = {"": logging.getLogger(), **logging.Logger.manager.loggerDict}
+    levels = {
+        name: each.level
+        for name, each in loggers.items()
+        if isinstance(each, logging.Logger) and (each.level or not name)
+    }
+    return LogSettings(levels, bool(logging.getLogger().handlers))
+
+
+def forward(settings: LogSettings, send: Callable[[Log], bool]) -> None:
+    """In a worker. It adds no handler of its own, which would make ``basicConfig`` do nothing.
+
+    ``send`` returns False where there is no way to the caller.
+    """
+    for name, level in settings.levels.items():
+        logging.getLogger(name).setLevel(level)
+    if settings.has_handlers:  # So that basicConfig does nothing here, just as it would in the caller.
+        logging.getLogger().addHandler(_CallersHandlers())
+    call_handlers, formatter = logging.Logger.callHandlers, logging.Formatter()
+
+    def call_both(logger: logging.Logger, record: logging.LogRecord) -> None:
+        if (record.name, record.module) == ("oakum", "events"):
+            return  # The caller logs the event itself.
+        handled = [(each.name, _describe_all(each)) for each in _chain(logger)]
+        has_handlers = any(handlers for _, handlers in handled)
+        if has_handlers:
+            call_handlers(logger, record)
+        try:
+            text = formatter.format(record)  # This also fills in the message, and the traceback's text.
+            fields = {name: _plain(value) for name, value in vars(record).items() if name != "args"}
+        except Exception:
+            logging.Handler().handleError(record)
+            return
+        fields.update(msg=record.message, args=None, exc_info=None)
+        was_lowered = record.levelno < _level_at_first(settings, logger.name)
+        if not send(Log(fields, handled, was_lowered)) and not has_handlers:
+            print(text, file=sys.stderr)
+
+    logging.Logger.callHandlers = call_both  # type: ignore[assignment, method-assign]
+
+
+def deliver(log: Log) -> None:
+    """In the caller. A handler that both processes have, as after importing one module, writes once."""
+    record = logging.makeLogRecord(log.fields)
+    logger, in_worker = logging.getLogger(record.name), dict(log.handled)
+    is_wanted = logger.isEnabledFor(record.levelno) or (log.was_lowered and not logger.disabled)
+    if not (is_wanted and (passed := logger.filter(record))):
+        return
+    record = passed if isinstance(passed, logging.LogRecord) else record
+    has_handlers = any(in_worker.values())
+    reaches_root = logging.getLogger().name in in_worker
+    for each in _chain(logger):
+        if each.name not in in_worker and not reaches_root:
+            break
+        for handler in each.handlers:
+            has_handlers = True
+            if record.levelno >= handler.level and _describe(handler) not in in_worker.get(each.name, ()):
+                handler.handle(record)
+    if not has_handlers and logging.lastResort and record.levelno >= logging.lastResort.level:
+        logging.lastResort.handle(record)
+
+
+class _CallersHandlers(logging.NullHandler):
+    pass
+
+
+def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
+    while logger is not None:
+        yield logger
+        logger = logger.parent if logger.propagate else None
+
+
+def _describe_all(logger: logging.Logger) -> list[str]:
+    return [_describe(each) for each in logger.handlers if not isinstance(each, _CallersHandlers)]
+
+
+def _describe(handler: logging.Handler) -> str:
+    """The same for two handlers that write to the same place."""
+    stream = getattr(handler, "stream", None)
+    is_terminal = any(stream is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
+    place = getattr(handler, "baseFilename", None) or ("" if is_terminal else id(handler))
+    return f"{type(handler).__qualname__} {place}"
+
+
+def _level_at_first(settings: LogSettings, name: str) -> int:
+    while name not in settings.levels:
+        name = name.rpartition(".")[0]
+    return settings.levels[name]
+
+
+def _plain(value: Any, depth: int = 4) -> object:
+    """The caller must import nothing to read these."""
+    if type(value) in _PLAIN:
+        return value
+    if depth and type(value) in (list, tuple):
+        return type(value)(_plain(item, depth - 1) for item in value)
+    if depth and type(value) is dict:
+        return {_plain(key, depth - 1): _plain(item, depth - 1) for key, item in value.items()}
+    return str(value)

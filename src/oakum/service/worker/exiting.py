@@ -1,0 +1,43 @@
+"""Ends a worker as a Python program ends, within a bounded time."""
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import threading
+import time
+import weakref
+
+# Python would wait for ever for a thread that is no daemon, and never get to the atexit functions.
+_THREAD_SECONDS = 3.0
+
+
+def disown_finalizers() -> None:
+    """In a new worker. What the template's imports made, such as a temporary folder, is every worker's."""
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
+
+
+def flush_files() -> None:
+    """Python's own exit can lose what a file holds if that file is part of a cycle."""
+    for each in gc.get_objects():
+        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is broken, closed or in use.
+                each.flush()
+
+
+def begin(status: int) -> None:
+    """Call it before letting ``SystemExit`` end the process. The supervisor kills one that takes too long."""
+    threads_ended = threading.Event()
+    atexit.register(threads_ended.set)
+
+    def leave_threads_behind() -> None:
+        time.sleep(_THREAD_SECONDS)
+        if not threads_ended.is_set():
+            atexit._run_exitfuncs()
+            flush_files()
+            os._exit(status)
+
+    flush_files()
+    threading.Thread(target=leave_threads_behind, name="oakum-exit", daemon=True).start()

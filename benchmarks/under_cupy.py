@@ -22,7 +22,7 @@ def _in_turns(case: str, measure: Callable[[], float], seconds: float) -> Iterat
 
     own_pool = cupy.get_default_memory_pool()
     oakum.set_default(oakum.gpu(0))
-    oakum.install()
+    oakum.install(pool="paged")
     hooks = {"oakum": cupy.cuda.get_allocator(), "cupy": own_pool.malloc}
     samples: dict[str, list[float]] = {name: [] for name in hooks}
 

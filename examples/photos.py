@@ -110,7 +110,7 @@ def find_photos(folder):
 
 def prepare(pool, limit):
     if pool == "oakum":
-        oakum.install(**({"limit": limit} if limit else {}))
+        oakum.install(pool="paged", limit=limit or None)
     device = oakum.current()
     try:
         xp = device.xp

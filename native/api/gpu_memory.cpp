@@ -5,6 +5,7 @@
 #include "core/text.hpp"
 #include "driver/description.hpp"
 #include "handles/library.hpp"
+#include "pool/runs.hpp"
 
 namespace oakum {
 namespace {
@@ -19,7 +20,7 @@ std::string uuid_of(Context& context) {
 }  // namespace
 
 GpuMemory::GpuMemory(Gpu& gpu)
-    : meter(uuid_of(gpu.context)),
+    : meter(uuid_of(gpu.context), gpu.context.total),
       pool(gpu.context.index, std::make_unique<GpuBackend>(gpu.context, meter), &gpu) {
   pool.keeper = this;
 }
@@ -35,9 +36,10 @@ void GpuMemory::check_settings(const Settings& settings) {
   }
 }
 
-bool GpuMemory::adopt(const Settings& settings) {
+bool GpuMemory::adopt(Settings settings) {
   check_settings(settings);
   const std::size_t total = pool.total_bytes();
+  if (const auto limit = limit_in_runs(settings.limit, total)) settings.limit = Amount{*limit, {}};
   const std::size_t budget = settings.spill ? settings.spill->of(total) : 0;
   meter.limit = settings.limit ? settings.limit->of(total) : kUnlimited;
   if (budget > 0 && !spill_) {

@@ -13,7 +13,7 @@ class GpuMemory final : public Pool::Keeper {
   // Refuses what this GPU cannot do.
   void check_settings(const Settings& settings);
   // Returns whether the caches should now be emptied.
-  bool adopt(const Settings& settings);
+  bool adopt(Settings settings);
   std::vector<Pool*> pools();
   Pool::Figures figures();
   std::size_t spilled();

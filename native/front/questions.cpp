@@ -1,8 +1,10 @@
 // Hooks that answer questions: how much memory there is, and what an adopted address is.
+#include <cstdlib>
 #include <cstring>
 
 #include "core/notices.hpp"
 #include "front/allocations.hpp"
+#include "pool/runs.hpp"
 
 namespace oakum::front {
 namespace {
@@ -16,6 +18,19 @@ bool answer_for(const Allocation& allocation, int attribute, void* answer) {
   if (attribute == kPointerRangeStart)
     return std::memcpy(answer, &allocation.address, sizeof allocation.address);
   if (attribute == kPointerRangeSize) return std::memcpy(answer, &allocation.size, sizeof allocation.size);
+  return false;
+}
+
+std::size_t shown_limit(const Meter& meter) { return meter.shown_limit ? meter.shown_limit : meter.limit; }
+
+// Such a segment gets addresses for the card's total, once, and PyTorch crashes if it grows past them.
+bool wants_expandable_segments() {
+  for (const char* variable : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+    const char* given = std::getenv(variable);
+    std::string options = tidied(given ? given : "");
+    std::erase(options, ' ');
+    if (options.find("expandable_segments:true") != std::string::npos) return true;
+  }
   return false;
 }
 
@@ -35,9 +50,10 @@ cu::Result cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
                    if (!gpu) return;
                    check_primary_context(*gpu);
                    GpuMemory& memory = memory_of(*gpu);
-                   const std::size_t limit = memory.meter.limit;
+                   const std::size_t limit = shown_limit(memory.meter), lent = memory.meter.limit_for_free;
                    const std::size_t uncounted = count_driver_pools(*gpu);
-                   const std::size_t room = excess(memory.meter.room(), uncounted);
+                   const std::size_t room =
+                       excess(lent ? memory.meter.room_under(lent) : memory.meter.room(), uncounted);
                    // The pool's cache is as good as free, since asking for it gets it.
                    if (free) *free = std::min(std::min(*free, room) + memory.pool.figures().cached, limit);
                    if (total) *total = std::min(*total, limit);
@@ -46,7 +62,13 @@ cu::Result cuMemGetInfo_v2(std::size_t* free, std::size_t* total) {
 
 cu::Result cuDeviceTotalMem_v2(std::size_t* total, cu::Device device) {
   return clamped([&] { return NEXT(cuDeviceTotalMem_v2)(total, device); },
-                 [&] { *total = std::min<std::size_t>(*total, memory_of(device).meter.limit); });
+                 [&] {
+                   Meter& meter = memory_of(device).meter;
+                   const bool may_rise = !meter.shown_limit && wants_expandable_segments();
+                   *total = std::min(*total, may_rise ? limit_in_runs({}, *total).value_or(kUnlimited)
+                                                      : shown_limit(meter));
+                   meter.least_total_shown = std::min<std::size_t>(meter.least_total_shown, *total);
+                 });
 }
 
 cu::Result cuMemGetAddressRange_v2(cu::Address* start, std::size_t* size, cu::Address address) {

@@ -1,4 +1,6 @@
 // Hooks for cuMemCreate's memory, which lives until its last handle is released and its last mapping is gone.
+#include "core/notices.hpp"
+#include "front/caller.hpp"
 #include "front/charge.hpp"
 
 namespace oakum::front {
@@ -31,6 +33,21 @@ cu::Result recorded(Call call, Record record) {
   return hooked(body, call);
 }
 
+// PyTorch sized its expandable segments by the total that it was told. If they were turned on after that, and
+// the limit has risen since, running out of memory is better than its segmentation fault.
+bool would_outgrow_its_segment(int gpu, std::size_t size) {
+  Meter& meter = memory_of(gpu).meter;
+  const std::size_t shown = meter.least_total_shown;
+  if (shown >= std::min<std::size_t>(meter.limit, Gpu::at(gpu).context.total)) return false;
+  const std::string& caller = calling_library();
+  if ((caller != "torch" && caller != "libc10_cuda") || meter.held_by(meter.row(caller)) + size <= shown)
+    return false;
+  post_notice("refused", gpu, size,
+              "PyTorch's expandable segments cannot grow past the limit that held when CUDA started. Set "
+              "PYTORCH_ALLOC_CONF before that, or start with the higher limit.");
+  return true;
+}
+
 }  // namespace
 
 cu::Result cuMemCreate(cu::Allocation* handle, std::size_t size, const cu::AllocationProperties* properties,
@@ -40,7 +57,7 @@ cu::Result cuMemCreate(cu::Allocation* handle, std::size_t size, const cu::Alloc
     const bool on_a_gpu = properties && properties->location.type == cu::kLocationTypeDevice;
     const int gpu = on_a_gpu ? properties->location.id : -1;
     if (gpu < 0 || !driver_started() || gpu >= start_driver()) return call();
-    const auto charge = Charge::admit(gpu, size);
+    const auto charge = would_outgrow_its_segment(gpu, size) ? nullptr : Charge::admit(gpu, size);
     if (!charge) return cu::kOutOfMemory;
     return with_room(
         gpu, [&] { return recorded(call, [&](Pages& all) { all.handles.emplace(*handle, charge); }); });

@@ -10,15 +10,19 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstring>
+#include <map>
+#include <mutex>
+#include <optional>
 
 #include "core/error.hpp"
 #include "core/on_exit.hpp"
+#include "core/process.hpp"
 #include "core/text.hpp"
 
 namespace oakum {
 namespace {
 
-constexpr unsigned kColumns = 1024, kRows = 512;
+constexpr unsigned kColumns = 1024;
 constexpr unsigned kRowsForTotals = 4 * kMaxGpus;  // Kept back, so that every GPU can always be counted.
 constexpr std::uint64_t kFormat = 0x6f616b756d000001;
 
@@ -34,6 +38,14 @@ struct flock lock_on(off_t byte, short type) {
 bool set_lock(int file, int command, off_t byte, short type) {
   struct flock lock = lock_on(byte, type);
   return TEMP_FAILURE_RETRY(fcntl(file, command, &lock)) == 0;
+}
+
+// The registry's mutex guards both.
+Ledger* own_ledger = nullptr;
+
+std::map<std::string, Ledger*>& open_ledgers() {
+  static auto* by_path = new std::map<std::string, Ledger*>;
+  return *by_path;
 }
 
 }  // namespace
@@ -98,19 +110,27 @@ Ledger::Ledger(const char* path) {
 }
 
 Ledger& Ledger::own() {
-  static Ledger* ledger = [] {
-    const char* path = std::getenv("OAKUM_LEDGER");
-    // A child may outlive the command whose file it was.
-    auto* made = new Ledger(path && access(path, F_OK) == 0 ? path : nullptr);
-    made->take_column();
-    return made;
-  }();
-  return *ledger;
+  const std::lock_guard lock(registry_mutex());
+  if (!own_ledger) own_ledger = new Ledger(nullptr);
+  own_ledger->join();
+  return *own_ledger;
+}
+
+void Ledger::keep_own_in(const std::string& path) {
+  const std::lock_guard lock(registry_mutex());
+  if (!own_ledger) own_ledger = &open_for_good(path);
+}
+
+Ledger& Ledger::open_for_good(const std::string& path) {
+  const std::lock_guard lock(registry_mutex());
+  if (!open_ledgers().contains(path)) open_ledgers().emplace(path, new Ledger(path.c_str()));
+  return *open_ledgers()[path];
 }
 
 // The lock is the process's and not the descriptor's, so that a forked child does not keep it alive.
-void Ledger::take_column() {
+void Ledger::join() {
   const Lock lock(*book_);
+  if (joined_by_ == getpid()) return;
   for (column_ = 0; file_ >= 0 && !set_lock(file_, F_SETLK, column_, F_WRLCK);) {
     if (++column_ == kColumns) {
       fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "At most ", kColumns, " processes can share one limit.");
@@ -118,6 +138,7 @@ void Ledger::take_column() {
   }
   std::fill_n(book_->bytes[column_], book_->rows, 0);
   book_->columns = std::max(book_->columns, column_ + 1);
+  joined_by_ = getpid();
 }
 
 void Ledger::forget_the_dead() {
@@ -190,6 +211,13 @@ void Ledger::subtract(Row row, std::size_t bytes) {
   }
 }
 
+void Ledger::set(Row row, std::size_t bytes) {
+  const std::size_t before = book_->bytes[column_][row];
+  bytes > before ? void(add(row, bytes - before, row, SIZE_MAX)) : subtract(row, before - bytes);
+}
+
+std::string Ledger::holder_of(Row row) { return book_->labels[row].holder; }
+
 Holding Ledger::describe(Row row, std::size_t bytes) const {
   const Book::Label& label = book_->labels[row];
   return {label.gpu, label.holder, label.pooled, bytes, label.peak};
@@ -205,12 +233,13 @@ std::vector<Holding> Ledger::holdings(const std::string& gpu) {
 }
 
 std::vector<Holding> Ledger::read(const std::string& path) {
-  // Closing any descriptor of the file would drop this process's own lock, so that one stays open.
-  const char* own_path = std::getenv("OAKUM_LEDGER");
-  const bool is_own = own_path && path == own_path;
-  Ledger reader = is_own ? own() : Ledger(path.c_str());
+  std::unique_lock registry(registry_mutex());
+  Ledger* const kept = open_ledgers().contains(path) ? open_ledgers()[path] : nullptr;
+  registry.unlock();
+  std::optional<Ledger> passing;
+  Ledger& reader = kept ? *kept : passing.emplace(Ledger(path.c_str()));
   const OnExit close_file([&] {
-    if (is_own) return;
+    if (kept) return;
     munmap(reader.book_, sizeof(Book));
     close(reader.file_);
   });

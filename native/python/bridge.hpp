@@ -68,4 +68,10 @@ void bind_handles(nb::module_& module);
 // Those of every HandlePool.
 void destroy_idle_user_handles(int device);
 
+// For a function that may be slow.
+template <typename Result, typename... Arguments>
+auto releasing_gil(Result (*function)(Arguments...)) {
+  return [function](Arguments... arguments) { return without_gil([&] { return function(arguments...); }); };
+}
+
 }  // namespace oakum::python

@@ -8,6 +8,7 @@
 #include "api/pools.hpp"
 #include "api/sleep.hpp"
 #include "core/notices.hpp"
+#include "pool/runs.hpp"
 #include "python/bridge.hpp"
 
 namespace oakum::python {
@@ -52,6 +53,12 @@ std::pair<std::size_t, std::size_t> go_to_sleep(int index) {
   return {slept.parked, slept.left};
 }
 
+void show_limit(int index, std::size_t total, std::size_t for_free) {
+  Meter& meter = memory_of(index).meter;
+  meter.shown_limit = total;
+  meter.limit_for_free = for_free;
+}
+
 void listen(int descriptor) {
   if (descriptor >= 0) fcntl(descriptor, F_SETFL, fcntl(descriptor, F_GETFL) | O_NONBLOCK);
   send_notices_to(descriptor);
@@ -71,8 +78,16 @@ void bind_front(nb::module_& module) {
       "index"_a);
   module.def(
       "read_ledger",
-      [](const std::string& path) { return as_rows(without_gil([&] { return Ledger::read(path); })); },
+      [](const std::string& path) {
+        return as_rows(without_gil([&] {
+          enclosing_runs();  // Their files must be the ones that stay open.
+          return Ledger::read(path);
+        }));
+      },
       "path"_a);
+  module.def("keep_ledger_in", releasing_gil(Ledger::keep_own_in), "path"_a);
+  module.def("count_in_runs", releasing_gil(count_in_runs), "gpu"_a, "holder"_a, "size"_a);
+  module.def("show_limit", releasing_gil(show_limit), "index"_a, "total"_a, "for_free"_a);
   module.def(
       "spilled_memory", [](int index) { return memory_if_used(index) ? memory_of(index).spilled() : 0; },
       "index"_a);

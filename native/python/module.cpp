@@ -11,6 +11,7 @@
 #include "api/pools.hpp"
 #include "api/thread_device.hpp"
 #include "driver/description.hpp"
+#include "pool/runs.hpp"
 #include "python/bridge.hpp"
 #include "python/sharing.hpp"
 
@@ -18,12 +19,6 @@ namespace oakum::python {
 namespace {
 
 using namespace nb::literals;
-
-// For a function that may be slow.
-template <typename Result, typename... Arguments>
-auto releasing_gil(Result (*function)(Arguments...)) {
-  return [function](Arguments... arguments) { return without_gil([&] { return function(arguments...); }); };
-}
 
 std::vector<int> active_gpus() {
   std::vector<int> active;
@@ -128,7 +123,8 @@ void bind_memory(nb::module_& module) {
       "pool_limit",
       [](int index, std::size_t total) {
         const std::optional<Amount> limit = without_gil([&] { return settings_of(index).limit; });
-        return limit ? std::optional(limit->of(total)) : std::nullopt;
+        if (index == OAKUM_CPU) return limit ? std::optional(limit->of(total)) : std::nullopt;
+        return without_gil([&] { return limit_in_runs(limit, total); });
       },
       "index"_a, "total"_a);
   module.def("device_memory", releasing_gil(device_memory), "index"_a);

@@ -37,10 +37,11 @@ void bind_host_mapping(nb::module_& module) {
                       nb::is_final())
       .def(
           "__init__",
-          [](Mapping* self, int descriptor, std::size_t offset, std::size_t size, bool writable) {
-            new (self) Mapping{std::make_shared<HostMapping>(descriptor, offset, size, writable)};
+          [](Mapping* self, int descriptor, std::size_t offset, std::size_t size, bool writable,
+             bool is_private) {
+            new (self) Mapping{std::make_shared<HostMapping>(descriptor, offset, size, writable, is_private)};
           },
-          "descriptor"_a, "offset"_a, "size"_a, "writable"_a)
+          "descriptor"_a, "offset"_a, "size"_a, "writable"_a, "private"_a = false)
       .def_prop_ro("ptr",
                    [](const Mapping& self) { return reinterpret_cast<std::uintptr_t>(self.shared->start); })
       .def("erase", [](const Mapping& self) { without_gil([&] { self.shared->erase(); }); })

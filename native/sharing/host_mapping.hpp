@@ -7,7 +7,8 @@ namespace oakum {
 
 class HostMapping {
  public:
-  HostMapping(int descriptor, std::size_t offset, std::size_t size, bool writable);
+  // With `is_private`, a write copies the page, and no other mapping sees it.
+  HostMapping(int descriptor, std::size_t offset, std::size_t size, bool writable, bool is_private);
   ~HostMapping();
   HostMapping(const HostMapping&) = delete;
 
@@ -18,7 +19,7 @@ class HostMapping {
 
   void* const start;
   const std::size_t size;
-  const bool writable;
+  const bool is_shared;
 };
 
 }  // namespace oakum

@@ -167,10 +167,19 @@ def holders(index: int) -> list[tuple[str, str, bool, int, int]]:
     """This process's ``(GPU's UUID, holder, from the pool, bytes, peak)``. The holder ``""`` is the total."""
 
 def room(index: int) -> int:
-    """What all the processes that share that GPU's ``limit`` have left of it."""
+    """What is left under that GPU's ``limit``, and under those of the runs around this process."""
 
 def read_ledger(path: str) -> list[tuple[str, str, bool, int, int]]:
-    """The same, over all the processes whose ``OAKUM_LEDGER`` is that file."""
+    """The same, over all the processes that count in that file."""
+
+def keep_ledger_in(path: str) -> None:
+    """Call it before the first allocation. Other processes can then read this one's count."""
+
+def count_in_runs(gpu: str, holder: str, size: int) -> None:
+    """Sets what this process keeps alive on the GPU with that UUID, in each ``oakum run`` around it."""
+
+def show_limit(index: int, total: int, for_free: int) -> None:
+    """Libraries are told of that total, and of what a limit of ``for_free`` would leave. 0 means its own."""
 
 def spilled_memory(index: int) -> int: ...
 def sleep(index: int) -> tuple[int, int]:
@@ -207,7 +216,11 @@ class HostMapping:
     Its buffer always claims to be writable. Writing to one that is not is a segmentation fault.
     """
 
-    def __init__(self, descriptor: int, offset: int, size: int, writable: bool) -> None: ...
+    def __init__(
+        self, descriptor: int, offset: int, size: int, writable: bool, private: bool = False
+    ) -> None:
+        """With ``private``, a write copies the page, and no other mapping sees it."""
+
     @property
     def ptr(self) -> int: ...
     def alias(self) -> HostMapping:

@@ -6,7 +6,6 @@ import threading
 import pytest
 
 from oakum.core.locks import Condition, ProcessLock, new_lock
-from oakum.recovery.awaiting import _Errand
 from oakum.service.caller.request import ServiceFuture
 from support import isolated
 
@@ -22,14 +21,13 @@ def test_a_forked_child_finds_free_a_lock_that_another_thread_held():
     assert os.waitpid(pid, 0)[1] == 0
 
 
-@pytest.mark.parametrize("kind", ["lock", "condition", "future", "acall"])
+@pytest.mark.parametrize("kind", ["lock", "condition", "future"])
 @isolated(on="none")
 def test_a_signal_that_raises_never_leaves_a_lock_held(kind):
     make = {
         "lock": new_lock,
         "condition": Condition,
         "future": lambda: ServiceFuture()._condition,
-        "acall": lambda: _Errand(None).future._condition,
     }[kind]
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     chance, locks, free = random.Random(0), [make() for _ in range(500)], []

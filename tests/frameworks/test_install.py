@@ -3,6 +3,7 @@
 import gc
 import pickle
 import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,12 +14,16 @@ MIB = 1 << 20
 
 
 def import_cupy(machine):
-    """CuPy's runtime cannot start on the simulator, so there the hook's two questions are answered for it."""
+    """CuPy's runtime cannot start on the simulator, so there the hook's questions are answered for it."""
     import cupy
 
     if machine == "simulator":
         cupy.cuda.runtime.getDevice = lambda: driver.current_device() or 0
         cupy.cuda.get_current_stream = lambda index: cupy.cuda.Stream.null
+        own_pool = SimpleNamespace(get_limit=lambda: own_pool.limit, used_bytes=lambda: 0, limit=0)
+        own_pool.set_limit = lambda size: setattr(own_pool, "limit", size)
+        cupy.cuda.set_allocator(None)
+        cupy.get_default_memory_pool = lambda: own_pool
     return cupy
 
 
@@ -27,8 +32,8 @@ def test_cupy_is_routed_when_it_is_imported_later():
     import importlib.machinery
     import importlib.util
 
-    oakum.install()
-    oakum.install()
+    oakum.install(pool="paged")
+    oakum.install(pool="paged")
     assert importlib.util.find_spec("cupy").origin
     assert "cupy" not in sys.modules
     import cupy
@@ -74,7 +79,7 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(settings, error, mes
 @isolated(on=("simulator", "gpu"))
 def test_cupys_arrays_live_in_the_pool_as_long_as_any_view(machine):
     cupy = import_cupy(machine)
-    oakum.install()
+    oakum.install(pool="paged")
     array = cupy.empty(4 * MIB, cupy.uint8)
     view = array[MIB:]
     with oakum.gpu(0):
@@ -89,7 +94,7 @@ def test_cupys_arrays_live_in_the_pool_as_long_as_any_view(machine):
 @isolated(on=("simulator", "gpu"))
 def test_out_of_memory_is_both_oakums_error_and_cupys(machine):
     cupy = import_cupy(machine)
-    oakum.install(limit="64MiB")
+    oakum.install(pool="paged", limit="64MiB")
     kept = cupy.empty(40 * MIB, cupy.uint8)
     for size, kind in {40 * MIB: oakum.OutOfMemory, 65 * MIB: oakum.TooLarge}.items():
         with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match=r"64\.0 MiB") as caught:
@@ -105,13 +110,37 @@ def test_out_of_memory_is_both_oakums_error_and_cupys(machine):
     assert cupy.empty(40 * MIB, cupy.uint8).size == 40 * MIB
 
 
+@isolated(on=("simulator", "gpu"))
+def test_cupys_own_limit_holds_on_the_pool(machine):
+    cupy = import_cupy(machine)
+    oakum.install(pool="paged")
+    cupy.get_default_memory_pool().set_limit(size=32 * MIB)
+    kept = cupy.empty(20 * MIB, cupy.uint8)
+    with pytest.raises(cupy.cuda.memory.OutOfMemoryError, match="CuPy's own limit of 32"):
+        cupy.empty(20 * MIB, cupy.uint8)
+    del kept
+    assert cupy.empty(20 * MIB, cupy.uint8).size == 20 * MIB
+
+
+@isolated(on=("none", "gpu"))
+def test_cupy_keeps_its_allocator_unless_a_setting_asks_for_the_pool(machine):
+    oakum.install(limit="512MiB")
+    import cupy
+
+    assert cupy.cuda.get_allocator() == cupy.get_default_memory_pool().malloc
+    if machine == "gpu":
+        assert cupy.cuda.runtime.ipcGetMemHandle(cupy.ones(MIB).data.ptr)
+        with pytest.raises(cupy.cuda.memory.OutOfMemoryError):
+            cupy.empty(600 * MIB, cupy.uint8)
+
+
 @isolated(on="gpu")
 def test_cupy_computes_on_the_pool_from_any_thread_and_stream():
     from concurrent.futures import ThreadPoolExecutor
 
     import numpy as np
 
-    oakum.install()
+    oakum.install(pool="paged")
     import cupy
 
     values = np.random.default_rng(0).random((300, 300))
@@ -140,7 +169,7 @@ def test_installing_late_keeps_cupys_arrays_and_frees_its_cache():
 
     earlier = cupy.full(MIB, 7, cupy.uint8)
     cupy.empty(64 * MIB, cupy.uint8)
-    oakum.install()
+    oakum.install(pool="paged")
     assert cupy.get_default_memory_pool().total_bytes() == MIB
     later = earlier + 1
     assert oakum.gpu(0).memory().used == MIB
@@ -151,7 +180,7 @@ def test_installing_late_keeps_cupys_arrays_and_frees_its_cache():
 def test_the_pool_hears_of_cupys_captures_from_the_start():
     import cupy
 
-    oakum.install()
+    oakum.install(pool="paged")
     source, result = cupy.arange(MIB, dtype=cupy.float32), cupy.zeros(MIB, cupy.float32)
     cupy.add(source * 2, 1, out=result)  # Compiles the kernels, and leaves a freed block behind.
     result.fill(0)

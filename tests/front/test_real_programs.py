@@ -96,7 +96,7 @@ class Program:
         assert line, f"{self.process.args} ended with status {self.process.wait()}"
         figures = json.loads(line) | {"nvml": on_the_card(self.process.pid), "counted": 0}
         figures["libraries"] = Counter()
-        if ledger := first_environment(str(self.process.pid)).get("OAKUM_LEDGER"):
+        if ledger := first_environment(str(self.process.pid)).get("OAKUM_RUNS", "").partition("=")[2]:
             for _, holder, _, size, peak in _native.read_ledger(ledger):
                 if holder == "":
                     figures |= {"counted": size, "peak": peak}
@@ -268,3 +268,32 @@ def test_a_jax_standby_gets_a_workers_share_of_a_services_limit_when_it_takes_ov
         assert service(1024) == "gpu"
         with raises(oakum.OutOfMemory):
             service(2100)
+
+
+@pytest.mark.parametrize("when", ["in time", "late"])
+@isolated(on="gpu")
+def test_expandable_segments_survive_a_raised_limit(when):
+    if when == "in time":
+        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    oakum.install(limit="512MiB")
+    import torch
+
+    torch.ones(1 << 22, device="cuda")
+    oakum.configure(limit="4GiB")
+    if when == "in time":
+        assert torch.ones(1 << 29, device="cuda")[-1].item() == 1
+    else:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        with pytest.raises(torch.OutOfMemoryError):
+            torch.ones(1 << 29, device="cuda")
+
+
+@isolated(on="gpu", env={"PYTORCH_ALLOC_CONF": "expandable_segments:True"})
+def test_a_standby_with_expandable_segments_grows_once_it_has_taken_over():
+    def load(device):
+        import torch
+
+        return lambda size: torch.ones(size, device="cuda")[-1].item() if size else os.abort()
+
+    with oakum.Service(load, standby=1, limit="4GiB", warmup=(1,)) as service:
+        assert list(service.wait_ready().map([0, 1 << 29], return_exceptions=True))[1] == 1

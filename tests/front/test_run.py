@@ -9,6 +9,7 @@ import signal
 import stat
 import subprocess
 import sys
+import textwrap
 
 import pytest
 
@@ -216,3 +217,61 @@ def test_starting_imports_nothing_heavy_and_starts_no_driver(launch):
     imported = {line.rpartition("|")[2].strip() for line in errors.splitlines()}
     assert "oakum.cli.run" in imported
     assert imported & {"typer", "rich", "numpy", "logging", "oakum.devices"} == set()
+
+
+TAKE = """
+import sys, oakum
+def take(size):
+    try:
+        return oakum.allocate(size)
+    except oakum.OutOfMemory:
+        return None
+"""
+
+
+def test_limits_nest_and_each_holds(launch):
+    inner = TAKE + "print(*(take(size) is not None for size in sys.argv[1:]))"
+    outer = TAKE + textwrap.dedent(f"""
+        import subprocess
+        held = take("60MiB")
+        for limit in ("200MiB", "20MiB"):
+            command = [*{RUN!r}, "--limit", limit, "--", sys.executable, "-c", {inner!r}]
+            subprocess.run([*command, "50MiB", "30MiB", "18MiB"], check=True)
+        oakum.configure(limit="200MiB")
+        print(take("50MiB") is not None, oakum.gpu(0).memory().limit >> 20)
+    """)
+    _, output, errors = finish(launch("--limit", "100MiB", "--", sys.executable, "-c", outer))
+    assert output == "False True True False False True False 100".split(), errors  # noqa: SIM905
+
+
+def test_a_services_limit_and_its_shared_weights_lie_inside_the_runs(launch):
+    code = TAKE + textwrap.dedent("""
+        from service.models import gpu_array
+
+        def load(device):
+            weights, kept = oakum.shared_weights(lambda: gpu_array(device, 20 << 20)), []
+            return lambda size, weights=weights: kept.append(take(size)) or kept[-1] is not None
+
+        with oakum.Service(load, limit="500MiB") as service:
+            print(service("120MiB"))
+        with oakum.Service(load, limit="80MiB") as service:
+            mine = take("30MiB")
+            print(service("40MiB"), service("30MiB"), take("50MiB") is not None, take("30MiB") is not None)
+    """)
+    _, output, errors = finish(launch("--limit", "128MiB", "--", sys.executable, "-c", code))
+    assert output == ["False", "True", "False", "False", "True"], errors
+
+
+def test_the_limit_outlives_a_cleaner_of_temporary_files(launch):
+    child = TAKE + "print(take('50MiB') is not None, take('30MiB') is not None)"
+    code = TAKE + textwrap.dedent(f"""
+        import os, shutil, subprocess
+        from support.driver import wait_until
+        held, folder = take("60MiB"), os.environ["LD_LIBRARY_PATH"].split(":")[0]
+        for _ in range(2):
+            shutil.rmtree(folder)
+            wait_until(lambda: os.path.exists(folder + "/ledger"))
+            subprocess.run([sys.executable, "-c", {child!r}], check=True)
+    """)
+    _, output, errors = finish(launch("--limit", "100MiB", "--", sys.executable, "-c", code))
+    assert output == ["False", "True"] * 2, errors

@@ -181,7 +181,7 @@ def test_a_cupy_graph_with_temporaries_replays_after_heavy_allocation():
     import cupy
     import numpy
 
-    oakum.install(limit="512MiB")
+    oakum.install(pool="paged", limit="512MiB")
     stream = cupy.cuda.Stream(non_blocking=True)
 
     def compute(x):

@@ -113,7 +113,7 @@ def flush_numba():
 @isolated(on="gpu", env={"XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}, timeout=45)
 def test_a_librarys_out_of_memory_is_survived_a_hundred_times(library):
     if library == "cupy on the pool":
-        oakum.install()
+        oakum.install(pool="paged")
     make = globals()[f"{library.split()[0]}_array"]
 
     @oakum.guard(fallback={"out_of_memory"})
@@ -192,7 +192,7 @@ def test_one_librarys_cache_fills_the_card_and_the_others_call_runs_on_the_gpu()
     with leaving(8 * GIB):
         for pool in ("its own pool", "Oakum's pool"):
             if pool == "Oakum's pool":
-                oakum.install()
+                oakum.install(pool="paged")
             for filler, caller in ((pytorch_array, cupy_array), (cupy_array, pytorch_array)):
                 oakum.empty_cache()
                 filler(15 * GIB // 2)

@@ -50,7 +50,7 @@ BATCHES = {
 }
 
 
-@pytest.mark.parametrize("sizes", [(2, 2, 2), (3, 3), (4, 2), (1,) * 6])
+@pytest.mark.parametrize("sizes", [(2, 2, 1, 1), (3, 3), (4, 2), (1,) * 6])
 @pytest.mark.parametrize("kind", BATCHES)
 def test_the_pieces_of_a_batch_join_into_the_same_batch(kind, sizes):
     batch = Splitter(lambda batch: None, "f", ("batch",)).find((BATCHES[kind],), {})

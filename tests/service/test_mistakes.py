@@ -102,14 +102,12 @@ def test_a_large_model_that_load_captures_works_and_is_warned_of():
 @tidy
 def test_a_framework_that_load_names_only_by_a_submodule_is_imported_before_the_first_worker(tmp_path):
     (tmp_path / "transformers").mkdir()
-    for module in ("__init__", "auto", "modeling_utils"):
+    for module in ("__init__", "auto"):
         (tmp_path / "transformers" / f"{module}.py").write_text("import os\nPID = os.getpid()\ndef f(): ...")
     sys.path.insert(0, str(tmp_path))
     from transformers.auto import f
 
-    with oakum.Service(
-        lambda device: f() or (lambda: sys.modules["transformers.modeling_utils"].PID)
-    ) as service:
+    with oakum.Service(lambda device: f() or (lambda: sys.modules["transformers.auto"].PID)) as service:
         assert service() == named("oakum-template")
 
 

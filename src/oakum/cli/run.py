@@ -6,7 +6,8 @@ import os
 from typing import NoReturn
 
 from oakum import _native
-from oakum.cli import launching, sweeping
+from oakum.cli import folder as run_folder
+from oakum.cli import launching
 from oakum.core.errors import OakumError
 from oakum.memory import demands
 
@@ -85,12 +86,12 @@ def _parser() -> argparse.ArgumentParser:
 def _put_in_front(folder: str, environment: dict[str, str], settings: dict[str, str], adopt: bool) -> str:
     """Adds to ``environment`` what makes a process load the driver through ``folder``. Returns the ledger."""
     ledger = os.path.join(folder, "ledger")
-    sweeping.remove_when_unused(folder, "OAKUM_LEDGER", ledger)
-    os.close(os.open(ledger, os.O_CREAT | os.O_EXCL, 0o600))
+    run_folder.keep(folder, ledger)
     if any(mark in folder for mark in ":;$"):
         raise OSError(f"LD_LIBRARY_PATH cannot hold {folder!r}. Set TMPDIR to a folder with a plainer name.")
     environment["LD_LIBRARY_PATH"] = ":".join(filter(None, [folder, environment.get("LD_LIBRARY_PATH")]))
-    environment["OAKUM_FRONT"] = "adopt" if adopt else "count"
-    environment["OAKUM_LEDGER"] = ledger
+    environment["OAKUM_FRONT"] = "adopt" if adopt else environment.get("OAKUM_FRONT") or "count"
     environment.update({f"OAKUM_{name.upper()}": value for name, value in settings.items()})
+    this_run = f"{environment.get('OAKUM_LIMIT', '').strip()}={ledger}"
+    environment["OAKUM_RUNS"] = ":".join(filter(None, [environment.get("OAKUM_RUNS"), this_run]))
     return ledger

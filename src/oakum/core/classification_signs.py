@@ -112,6 +112,8 @@ LIBRARY_MEMORY = _any(
     r"CUDA Resources could not be allocated",  # dlib
     r"std::bad_alloc: out_of_memory|RMM failure.{0,300}?(?:pool size exceeded|exceeded memory limit)",
     r"Memory allocation error on worker",  # XGBoost
+    # PyTorch asks NVML who holds the card as it words its own error, and that fails on MIG and Jetson.
+    r"NVML_SUCCESS == .{0,100}?INTERNAL ASSERT FAILED at .{0,300}?CUDACachingAllocator",
 )
 
 # Enough only in an error of one of the libraries.

@@ -13,7 +13,7 @@ def namespace_of(module: object) -> dict[str, Any]:
     """Unlike ``vars``, it does not make a lazy module load. Empty for a stand-in that is no module."""
     if not issubclass(type(module), ModuleType):
         return {}
-    return ModuleType.__getattribute__(module, "__dict__")  # type: ignore[arg-type, no-any-return]
+    return ModuleType.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
 
 
 def is_library_file(path: str) -> bool:

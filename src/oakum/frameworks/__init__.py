@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 from oakum.frameworks.adapter import Adapter, Usage
@@ -22,6 +23,7 @@ __all__ = [
     "follow",
     "relies_on_a_context",
     "started",
+    "thread_modes",
 ]
 
 HOST_ARRAYS: Adapter = NUMPY
@@ -51,6 +53,11 @@ def device_text(spec: object) -> str | None:
 def follow(index: int) -> AbstractContextManager[object] | None:
     """A block that brings along a framework which has not noticed the thread's new CUDA device."""
     return TORCH.follow(index) if TORCH.loaded() else None
+
+
+def thread_modes() -> list[Callable[[], AbstractContextManager[object]]]:
+    """Each makes a block that gives another thread this one's modes, such as ``no_grad``."""
+    return [modes for adapter in _ADAPTERS if adapter.loaded() and (modes := adapter.thread_modes())]
 
 
 def started() -> list[Adapter]:

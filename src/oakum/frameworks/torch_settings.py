@@ -68,7 +68,9 @@ def _set_default_device(torch: Any, kind: str | None) -> None:
 
 
 def thread_modes_of(torch: Any) -> Callable[[], AbstractContextManager[object]]:
-    return partial(_in_modes, torch, _read_modes(torch), torch.is_inference_mode_enabled())
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+    side_stream = stream if stream is not None and stream.cuda_stream else None
+    return partial(_in_modes, torch, _read_modes(torch), torch.is_inference_mode_enabled(), side_stream)
 
 
 def _read_modes(torch: Any) -> tuple[Any, ...]:
@@ -93,10 +95,13 @@ def _set_modes(
 
 
 @contextlib.contextmanager
-def _in_modes(torch: Any, modes: tuple[Any, ...], is_inference: bool) -> Iterator[None]:
+def _in_modes(torch: Any, modes: tuple[Any, ...], is_inference: bool, stream: Any) -> Iterator[None]:
     own = _read_modes(torch)
     try:
-        with torch.inference_mode(is_inference):
+        with (
+            torch.inference_mode(is_inference),
+            torch.cuda.stream(stream) if stream else contextlib.nullcontext(),
+        ):
             _set_modes(torch, *modes)
             yield
     finally:

@@ -25,6 +25,10 @@ def spills(settings: Mapping[str, object]) -> bool:
     return parse_size("spill", size, _ANY_TOTAL) > 0
 
 
+def names_a_pool(settings: Mapping[str, object]) -> bool:
+    return settings.get("pool") is not None or bool(os.environ.get("OAKUM_POOL", "").strip())
+
+
 def limits(settings: Mapping[str, object]) -> bool:
     """Whether these settings themselves set a limit."""
     return str(settings.get("limit")).strip().lower() not in ("none", "unlimited")

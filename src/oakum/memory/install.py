@@ -6,10 +6,10 @@ from oakum import _native
 from oakum.core.errors import Unavailable
 from oakum.core.events import emit
 from oakum.frameworks import GPU_ARRAYS
-from oakum.frameworks.cupy_hook import route_cupy
+from oakum.frameworks.cupy_hook import announce_captures, route_cupy
 from oakum.frameworks.libraries import imported_libraries
-from oakum.memory import caches, demands, notices
-from oakum.memory.settings import configure
+from oakum.memory import caches, counted, demands, notices
+from oakum.memory.settings import after_changes, configure
 
 _WAYS_OUT = "Call oakum.install() before importing any GPU library, or start the program with `oakum run`."
 
@@ -23,9 +23,9 @@ def install(*, adopt: bool = False, **settings: object) -> None:
         oakum.install(limit="4GiB")
         import torch
 
-    CuPy allocates from Oakum's pool. Every other library keeps its allocator and gets ordinary memory from
-    the driver, which is counted: past ``limit`` the library raises its own out-of-memory error. With
-    ``adopt``, or ``spill``, that memory comes from the pool too, so that it can spill and sleep.
+    Every library keeps its allocator and gets ordinary memory from the driver, which is counted: past
+    ``limit`` the library raises its own out-of-memory error. With ``pool``, CuPy allocates from Oakum's pool.
+    With ``adopt``, or ``spill``, all libraries' memory comes from there, so that it can spill and sleep.
 
     The settings are those of ``configure``, for every device. Calling it again is harmless, and adoption
     stays on. It does not start the driver. If another library has already loaded the driver, it raises
@@ -42,11 +42,23 @@ def install(*, adopt: bool = False, **settings: object) -> None:
     if outcome == "done" and (adopt or spills):  # Last, since it cannot be undone.
         notices.listen()
         _native.take_charge(adopt=True)
-    route_cupy(_native.allocate_at, _native.begin_capture, _empty_former_pool)
+    announce_captures(_native.begin_capture)
+    # Legacy IPC refuses the pool's memory, so CuPy moves there only if a setting asks for that.
+    if adopt or spills or demands.names_a_pool(settings):
+        _route_cupy()
+    if outcome == "too_late" and not _has_warned:
+        after_changes.add(_limit_cupy_alone)
+        _limit_cupy_alone()
+
+
+def _route_cupy() -> None:
+    route_cupy(_native.allocate_at, _used_by_own_blocks, _empty_former_pool)
     for index in _native.active_gpus():
         _empty_former_pool(index)
-    if outcome == "too_late" and _native.pool_limit(0, 1) is not None:
-        _warn_of_a_partial_limit()
+
+
+def _used_by_own_blocks(index: int) -> int:
+    return _native.pool_memory(index)[0] - counted.adopted(index)
 
 
 def _refuse_what_needs_the_front(adopt: bool, spills: bool, settings: Mapping[str, object]) -> None:
@@ -64,10 +76,13 @@ def _refuse_what_needs_the_front(adopt: bool, spills: bool, settings: Mapping[st
     )
 
 
-def _warn_of_a_partial_limit() -> None:
+def _limit_cupy_alone() -> None:
+    """Once the driver has been loaded, the pool is the only way to hold CuPy to a limit."""
     global _has_warned
-    if not _has_warned:
+    if any(_native.pool_limit(index, 1) is not None for index in {0, *_native.active_gpus()}):
         _has_warned = True
+        after_changes.discard(_limit_cupy_alone)
+        _route_cupy()
         text = f"The driver was loaded first, so the limit holds only CuPy and Oakum's buffers. {_WAYS_OUT}"
         emit("partial_limit", None, "install", "too_late", text=text)
 

@@ -1,13 +1,13 @@
 """``acall``. A call waits in the common queue with no thread, and gets one when it is admitted."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
-from concurrent.futures import Future
 from typing import Any
 
+from oakum import frameworks
 from oakum.core.errors import Busy
-from oakum.core.locks import Condition
 from oakum.recovery import scheduler
 from oakum.recovery.call import Call
 from oakum.recovery.threads import run_in_thread
@@ -19,40 +19,40 @@ async def run_awaiting(call: Call) -> Any:
         # This loop runs inside a guarded call. Another thread would wait for the slot that this one holds.
         return call.run()
     call.default_slots = call.job.threads
-    errand = _Errand(call)
+    pending = _PendingCall(call)
     timer = None
     try:
         call.job.tally.calls[call] = None
-        errand.seats = call.plan()
-        call.wake = errand.start
-        errand.ask()
+        pending.seats = call.plan()
+        call.wake = pending.start
+        pending.ask()
         if (wait := call.job.policy.wait) == 0:
-            errand.stop_waiting()
+            pending.stop_waiting()
         elif wait is not None:
-            timer = asyncio.get_running_loop().call_later(wait, errand.stop_waiting)
-        outcome = await asyncio.wrap_future(errand.future)
+            timer = asyncio.get_running_loop().call_later(wait, pending.stop_waiting)
+        await pending.done.wait()
     except BaseException:
         # A thread cannot be stopped, so a call that has begun keeps its slot until its attempt ends.
         call.cancel()
-        errand.drop()
+        pending.drop()
         raise
     finally:
         if timer is not None:
             timer.cancel()
-    if outcome.pop():
-        raise outcome.pop()  # Taken out, since its traceback holds this frame.
-    return outcome.pop()
+    if pending.outcome.pop():
+        raise pending.outcome.pop()  # Taken out, since its traceback holds this frame.
+    return pending.outcome.pop()
 
 
-class _Errand:
+class _PendingCall:
     def __init__(self, call: Call) -> None:
         self.call = call
         self.seats: tuple[scheduler.Seat, ...] = ()
-        self.future: Future[list[Any]] = Future()
-        """The result or the error, and whether it failed. Asyncio would replace some errors with its own."""
-        self.future._condition = Condition()  # Left held, it would stop the call's thread, and so the exit.
-        self.future.set_running_or_notify_cancel()  # So that cancelling is left to drop().
-        self._context = contextvars.copy_context()
+        self.outcome: list[Any] = []
+        """The result or the error, and whether it failed. A future would replace some errors with its own."""
+        self.done = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._context, self._modes = contextvars.copy_context(), frameworks.thread_modes()
         # Exactly one of a thread and the event loop gets this, and with it the duty to close the call.
         self._claim = threading.Lock()
 
@@ -80,15 +80,25 @@ class _Errand:
             self.call.wake = None
             self.call.close()
             if error is not None:
-                self.future.set_result([error, True])
+                self._finish(error, failed=True)
 
     def _work(self) -> None:
         if not self._claim.acquire(blocking=False):
             return
         self.call.wake = None
         try:
-            self.future.set_result([self._context.run(self.call.run, self.seats), False])
+            with contextlib.ExitStack() as modes:
+                for enter in self._modes:
+                    modes.enter_context(enter())
+                result = self._context.run(self.call.run, self.seats)
+            self._finish(result, failed=False)
         except BaseException as error:
-            self.future.set_result([error, True])
+            self.call.close()
+            self._finish(error, failed=True)
         finally:
-            del self  # The error's traceback holds this frame, and the future holds the error.
+            del self  # The error's traceback holds this frame, and the outcome holds the error.
+
+    def _finish(self, value: object, *, failed: bool) -> None:
+        self.outcome += [value, failed]
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self.done.set)

@@ -14,8 +14,8 @@ from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
 from oakum.devices.device import Device, cpu, gpus, usable
 from oakum.devices.transfer import to
-from oakum.recovery import leftovers, messages, scheduler
-from oakum.recovery.batches import Batch, Splitter
+from oakum.recovery import arguments, leftovers, messages, scheduler
+from oakum.recovery.batches import Arguments, Batch, Splitter
 from oakum.recovery.failures import Failure, diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
@@ -61,6 +61,10 @@ class Call(Ticket):
     diversion: tuple[Device, str, dict[str, object]] | None = None
     """Which GPU it is leaving and why, if it goes to the CPU."""
     span: CallSpan | None = None
+    saved: arguments.Saved
+    """The arguments as they were before the first attempt."""
+    read_arguments: Callable[[], Arguments] | None = None
+    """Gives them afresh, if they came from another process."""
 
     @classmethod
     def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -206,6 +210,19 @@ class Call(Ticket):
         finally:
             leave(entry)
 
+    def save(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> arguments.Saved:
+        if self.read_arguments is not None or not self.job.policy.retry:
+            return []
+        return arguments.save((*args, *kwargs.values()), [])
+
+    def rewind(self, saved: arguments.Saved, failure: Failure) -> bool:
+        """Undoes what attempts have done to the arguments. If it cannot, the call must not run again."""
+        if self.read_arguments is not None:
+            self.args, self.kwargs = self.read_arguments()
+            self.find_batch()
+        failure.spoiled = failure.spoiled or arguments.restore(saved)
+        return failure.spoiled is None
+
     def fit_key(self, device: Device) -> Hashable:
         return fit_key(device, self.batch.width if self.batch else 0)
 
@@ -219,6 +236,7 @@ class Call(Ticket):
             if self.diversion is not None:
                 source, reason, details = self.diversion
                 emit("fallback", source, job.name, reason, **details)
+        self.saved = self.save(self.args, self.kwargs)
         if self.batch is not None:
             fit = job.fits.get(self.fit_key(device))
             if self.largest_piece or (fit is not None and fit.size < self.batch.length):
@@ -239,6 +257,7 @@ class Call(Ticket):
             and failure.fault in policy.fallback
             and policy.retry
             and not self.cancelled
+            and self.rewind(self.saved, failure)
         ):
             self.stand()
             self.alone = False

@@ -29,6 +29,8 @@ class Failure:
     device: Device
     verdict: str | None = None
     """What the driver says killed the context."""
+    spoiled: str | None = None
+    """The type of an argument that the attempt changed, so that the call could not run again."""
     tried: list[str] = field(default_factory=list)
     """The steps of the ladder that did not help."""
 

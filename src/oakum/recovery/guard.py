@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from oakum.recovery.batches import Arguments
 from oakum.recovery.call import Call, Job
 from oakum.recovery.policy import Policy, read_policy, refuse_unknown
 from oakum.recovery.shortcut import call_guarded
@@ -45,6 +46,12 @@ class Guarded(Generic[P, R]):
         from oakum.recovery.awaiting import run_awaiting  # asyncio is slow to import.
 
         return await run_awaiting(Call.of(self._job, args, kwargs))  # type: ignore[no-any-return]
+
+    def _call_afresh(self, read_arguments: Callable[[], Arguments]) -> R:
+        """A call in which each attempt gets arguments of its own."""
+        call = Call.of(self._job, *read_arguments())
+        call.read_arguments = read_arguments
+        return call.run()  # type: ignore[no-any-return]
 
     def stats(self) -> GuardStats:
         """The counts so far. A method's cover all instances."""

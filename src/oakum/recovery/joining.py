@@ -29,7 +29,7 @@ class _Join:
             return first
         if parts(first) is None:
             raise TypeError(self._refusal(f"{label} is one {type(first).__name__} for the whole piece"))
-        if is_record(first) or self._holds_columns(values):
+        if is_record(first) or self._holds_columns(values, label):
             return self._columns(values, label)
         return rebuild(first, dict(enumerate(item for value in values for item in value)))
 
@@ -45,22 +45,35 @@ class _Join:
                 )
         return adapter.join(arrays)
 
-    def _holds_columns(self, values: Sequence[Any]) -> bool:
+    def _holds_columns(self, values: Sequence[Any], label: str) -> bool:
         """Whether these sequences are like ``(logits, labels)``, rather than one entry for each item."""
         lengths = [len(value) for value in values]
         is_tuple = isinstance(values[0], tuple)
-        if len(set(lengths)) > 1 or not lengths[0] or (lengths == self._sizes and not is_tuple):
+        if len(set(lengths)) > 1 or not lengths[0]:
             return False
-        if is_tuple and lengths != self._sizes:
+        if not is_tuple:
+            return self._holds_outputs(values, label)
+        if lengths != self._sizes:
             return True
-        mixed = is_tuple and len({type(entry) for entry in values[0] if entry is not None}) > 1
+        mixed = len({type(entry) for entry in values[0] if entry is not None}) > 1
         if mixed and any(_has_rows(entry, self._sizes[0], or_list=False) for entry in values[0]):
             return True
         return all(
-            _has_rows(entry, size, or_list=is_tuple)
+            _has_rows(entry, size, or_list=True)
             for value, size in zip(values, self._sizes, strict=True)
             for entry in value
         )
+
+    def _holds_outputs(self, lists: Sequence[Any], label: str) -> bool:
+        """For lists of one length, as from ONNX Runtime. An output's shape follows the piece's size."""
+        count = len(lists[0])
+        columns = ([each[at] for each in lists] for at in range(count))
+        if set(self._sizes) != {count}:
+            return any(all(map(_has_axis, column, self._sizes)) for column in columns)
+        if any(all(_has_rows(entry, count, or_list=False) for entry in column) for column in columns):
+            reason = f"{label} could hold one array for each item, or one for each output of the model"
+            raise ValueError(self._refusal(reason))
+        return False
 
     def _columns(self, values: Sequence[Any], label: str) -> Any:
         records = [parts(value) or {} for value in values]
@@ -78,8 +91,21 @@ class _Join:
     def _refusal(self, reason: str) -> str:
         return (
             f"{self._name} ran in {len(self._sizes)} pieces whose results cannot be joined: {reason}. "
-            "Return a list, an array with one row for each item, or a tuple or mapping of those."
+            "Return a list with one entry for each item, an array with one row for each, or a tuple or "
+            "mapping of those."
         )
+
+
+def looks_like_outputs(result: Any, size: int) -> bool:
+    """Whether some list in one piece's result holds an array with an axis as long as the piece."""
+    if isinstance(result, list):
+        return any(_has_axis(entry, size) for entry in result)
+    is_nested = is_record(result) or isinstance(result, tuple)
+    return is_nested and any(looks_like_outputs(each, size) for each in (parts(result) or {}).values())
+
+
+def _has_axis(entry: Any, size: int) -> bool:
+    return adapter_for(entry) is not None and size in entry.shape
 
 
 def _has_rows(entry: Any, size: int, *, or_list: bool) -> bool:

@@ -14,7 +14,7 @@ from oakum.devices.device import Device
 from oakum.memory import caches
 from oakum.recovery import leftovers, scheduler
 from oakum.recovery.failures import Failure, diagnose
-from oakum.recovery.joining import join
+from oakum.recovery.joining import join, looks_like_outputs
 from oakum.recovery.sizing import Fit
 
 if TYPE_CHECKING:
@@ -37,6 +37,7 @@ class Ladder:
         self._results: list[Any] = []
         self._sizes: list[int] = []
         self._done = 0
+        self._saved = call.saved  # For the attempt in progress.
 
         self._tried: dict[str, None] = {}
         self._tidied = False  # Since the last piece that ran.
@@ -92,6 +93,7 @@ class Ladder:
             self._since = copies.mark()
             self._before = caches.held_bytes(device._ordinal) if exact else leftovers.baseline(device)
         if self._done == self._length and self._results:
+            self._saved = []
             return call.attempt(device, join, (self._job.name, self._results, self._sizes), {})
         size = self._next_size()
         if call.batch is None or size == self._length:
@@ -99,6 +101,7 @@ class Ladder:
             self._sizes.append(size)
             return result
         piece = call.batch.piece(self._done, self._done + size)
+        self._saved = call.save(*piece)
         self._results.append(call.attempt(device, self._job.function, *piece))
         self._sizes.append(size)
         self._done += size
@@ -108,7 +111,14 @@ class Ladder:
         return _UNFINISHED
 
     def _next_size(self) -> int:
-        return min(self._size, self._length - self._done)
+        size = min(self._size, self._length - self._done)
+        # Only pieces of two sizes show whether a list has an entry for each item, or for each output.
+        is_last_of_equals = self._done + size == self._length and set(self._sizes) == {size}
+        return (
+            size - 1
+            if size > 1 and is_last_of_equals and self._results and looks_like_outputs(self._results[0], size)
+            else size
+        )
 
     def _probe_beyond(self, size: int) -> None:
         self._known, self._size = size, min(2 * size, self._most)
@@ -129,7 +139,7 @@ class Ladder:
                 raise
             return fatal
 
-        if not self._job.policy.retry:
+        if not (self._job.policy.retry and self._call.rewind(self._saved, failure)):
             return failure
         if probing:
             self._size, self._known, self._probe_failed = self._known, 0, True

@@ -24,6 +24,11 @@ def out_of_memory(name: str, policy: Policy, failure: Failure) -> OutOfMemory:
     after = f", after {_listed(failure.tried)}" if failure.tried else ""
     if not policy.retry:
         advice = "It was not run again, because of retry=False."
+    elif failure.spoiled:
+        advice = (
+            f"It was not run again, because it had changed its {failure.spoiled} argument in place. "
+            "Have it change a copy."
+        )
     elif policy.split:
         advice = _TO_THE_CPU
     else:

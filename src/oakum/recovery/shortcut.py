@@ -11,6 +11,7 @@ from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
 from oakum.devices.device import current
 from oakum.devices.transfer import to
+from oakum.recovery.arguments import save
 from oakum.recovery.call import CPU, Call, Job, only_device
 from oakum.recovery.failures import diagnose, lost
 from oakum.recovery.ladder import Ladder
@@ -39,6 +40,7 @@ def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
             if not admit_if_idle(call, job.usual_seats[device]):
                 return call.run()
             tally.calls[call] = None
+            call.saved = save((*args, *kwargs.values()) if kwargs else args, []) if policy.retry else []
             since, before = mark(), None
             try:
                 before = baseline(device)

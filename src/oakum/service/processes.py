@@ -46,7 +46,7 @@ def launch(
 
 
 def reserve_standard_descriptors() -> None:
-    """A program may start with some closed. A socket in such a place would get whatever native code prints."""
+    """A program may start with some closed. A socket in their place would get what native code prints."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         pass
     os.close(descriptor)

@@ -18,9 +18,14 @@ NO_WAIT = int(socket.MSG_DONTWAIT)
 NO_SIGNAL = int(socket.MSG_NOSIGNAL)
 
 
+class _Socket(socket.socket):
+    def __del__(self) -> None:
+        self.close()  # A worker's stay open until it exits, which is no reason for a warning.
+
+
 def adopt(descriptor: int) -> socket.socket:
     """A socket that blocks, whatever ``socket.setdefaulttimeout`` says."""
-    made = socket.socket(fileno=descriptor)
+    made = _Socket(fileno=descriptor)
     made.setblocking(True)
     return made
 

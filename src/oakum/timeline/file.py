@@ -26,6 +26,8 @@ _STATE = len(_MARK)
 _OPEN, _STOPPED = 1, 0
 # For another process to finish its write, before the closing bracket. It may be frozen.
 _CLOSE_SECONDS = 1.0
+# Room for the record before a torn one, and for what other processes have appended after it.
+_OTHERS_BYTES = 1 << 20
 # One for all files. A lock on a pass is the process's, so any thread's unlock or close of the pass ends it.
 _lock = ProcessLock()
 
@@ -94,6 +96,8 @@ class TraceFile:
                     self._write_before_the_end(data)
             except OSError:
                 self.stop()
+                with contextlib.suppress(OSError):  # It is a pipe, or cannot be read back.
+                    _drop_torn_record(self._descriptor, len(data))
                 raise
 
     def stop(self) -> None:
@@ -144,6 +148,23 @@ def _let_go(shared: mmap.mmap, *descriptors: int) -> None:
         shared.close()
         for descriptor in descriptors:
             os.close(descriptor)
+
+
+def _drop_torn_record(descriptor: int, size: int) -> None:
+    """Cuts the file after the last whole record before the write of ``size`` bytes that failed."""
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        return
+    with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+        file.seek(max(0, os.fstat(descriptor).st_size - size - _OTHERS_BYTES))
+        end = len(file.readline().rstrip(b",\n")) and file.tell() - len(b",\n")
+        for line in file:
+            record = line.rstrip(b",\n")
+            try:
+                json.loads(record)
+            except ValueError:
+                break
+            end = file.tell() - len(line) + len(record)
+    os.ftruncate(descriptor, end)
 
 
 def _write_all(descriptor: int, data: bytes) -> None:

@@ -1,7 +1,6 @@
 """Reads who holds each GPU's memory. Nothing here starts the driver, makes a context or waits for a GPU."""
 
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -16,7 +15,6 @@ from oakum.service.caller import session
 from oakum.service.ledgers import Row
 from oakum.service.messages import Status
 
-SHARED_WEIGHTS = "Shared weights"
 LIMIT, CARD_USED, CARD_TOTAL = "limit", "card used", "card total"
 
 
@@ -65,7 +63,7 @@ class Reader:
 
     def _sources(self, services: list[Status]) -> Iterator[tuple[object, list[Row]]]:
         # Under `oakum run` this process and its workers are counted together.
-        if ledger := self._ledger or os.environ.get("OAKUM_LEDGER"):
+        if ledger := self._ledger or ledgers.of_innermost_run():
             yield ledger, ledgers.read(ledger)
             return
         yield None, [row for index in _native.active_gpus() for row in _native.holders(index)]
@@ -126,7 +124,8 @@ def _add_services(readings: dict[str, Reading], services: list[Status]) -> None:
     for status in services:
         for device, (weights, limit) in status.memory.items():
             if device != "cpu" and (index := _native.parse_device(device)) < len(machine.describe().cards):
-                _reading_of(readings, index).held[SHARED_WEIGHTS] += weights
+                if not ledgers.of_innermost_run():  # Its ledger has them.
+                    _reading_of(readings, index).held[ledgers.SHARED_WEIGHTS] += weights
                 limits.setdefault(index, []).append(limit or 0)
     for index, each in limits.items():
         _reading_of(readings, index).bounds[LIMIT] = sum(each) if all(each) else 0

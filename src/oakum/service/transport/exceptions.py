@@ -1,4 +1,4 @@
-"""Pickles an exception by its fields. Plain pickle calls ``__init__`` with ``args``, which it may not take."""
+"""Pickles an exception by its fields. Plain pickle passes ``args`` to ``__init__``, which may differ."""
 
 import copyreg
 import types
@@ -53,6 +53,9 @@ def _make(kind: type[BaseException], parts: tuple[Any, ...]) -> BaseException:
 
 def _fill(error: BaseException, state: tuple[Any, ...]) -> None:
     args, members, attributes = state
-    for name, value in {"args": args, **members}.items():
-        BaseException.__setattr__(error, name, value)  # Past its own, since some errors are frozen.
-    vars(error).update(attributes)
+    for name, value in {"args": args, **members, **attributes}.items():
+        # A class that came by value has lost its slots, so either kind of field may be the other here.
+        if name == "args" or isinstance(getattr(type(error), name, None), types.MemberDescriptorType):
+            BaseException.__setattr__(error, name, value)  # Past its own, since some errors are frozen.
+        else:
+            vars(error)[name] = value

@@ -42,20 +42,24 @@ class Inbox:
         """A value whose large arrays lie in the block, which is not reused while any of them lives."""
         if parcel[0]:
             return pickle.loads(parcel)
-        mapping = self._map(parcel)
+        mapping = self._map(parcel, whole=False)
         claims = claims_of(mapping)
         # Workers get a parcel one after another, so no two look for a slot at once.
         slot = next((slot for slot, claim in enumerate(claims) if slot != UNREAD and not claim), None)
         if slot is None:
             return _unpickle(parcel, memoryview(mapping).toreadonly())
-        return _unpickle(parcel, memoryview(_lend(mapping, claims, slot)))
+        # Private, so that a request which runs again finds its arguments as they were sent.
+        offset, _, _, _, size, _ = REFERENCE.unpack(parcel)
+        own = HostMapping(opened(self._file).fd, offset, size, True, private=True)
+        own.prefault(size)
+        return _unpickle(parcel, memoryview(_lend(own, claims, slot)))
 
     def close(self) -> None:
         """Borrowed arrays stay valid. It takes no lock, so a forked child may call it."""
         self._file = None
         self._mappings = {}
 
-    def _map(self, parcel: bytes) -> HostMapping:
+    def _map(self, parcel: bytes, *, whole: bool = True) -> HostMapping:
         offset, capacity, _, _, size, _ = REFERENCE.unpack(parcel)
         with self._lock:
             mappings = self._mappings
@@ -63,7 +67,7 @@ class Inbox:
             if mapping is None:
                 file = opened(self._file)
                 mapping = HostMapping(file.fd, offset, capacity, True)
-                mapping.prefault(size)
+                mapping.prefault(size if whole else 0)
             mappings[offset] = mapping
             if len(mappings) > _MOST_MAPPINGS:
                 del mappings[next(iter(mappings))]

@@ -8,7 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 from oakum import _native
 from oakum._native import CPU, Buffer, GpuRange, HostMapping
 from oakum.core import memfd
+from oakum.core.errors import OutOfMemory
+from oakum.core.sizes import format_size
 from oakum.frameworks.sharing import Span
+from oakum.service import ledgers
 from oakum.service.weights import effects, files
 from oakum.service.weights.share import Share
 
@@ -77,6 +80,12 @@ class Mapped:
 
 def wake(share: Share, index: int) -> None:
     """Gives a share that is asleep new chunks, with its parked contents."""
+    if (room := _native.room(index)) < share.layout.gpu_size and ledgers.of_innermost_run():
+        raise OutOfMemory(
+            f"Shared weights of {format_size(share.layout.gpu_size)} cannot go back on cuda:{index}: "
+            f"{format_size(room)} is left under the limit of `oakum run`.",
+            device=f"cuda:{index}",
+        )
     memory = GpuRange(index, share.layout.gpu_size)
     try:
         for _, size in share.layout.chunks():

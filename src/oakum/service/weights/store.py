@@ -11,6 +11,7 @@
 import socket
 from dataclasses import dataclass, field
 
+from oakum.service import ledgers
 from oakum.service.weights.link import Key, Link, Message
 from oakum.service.weights.share import Share
 
@@ -69,6 +70,7 @@ class Store:
                 if share.asleep and share.parked is None:
                     share.close()
                     entry.share = None
+        ledgers.count_weights(device, 0)
 
     def shared_bytes(self, device: str) -> int:
         """The memory that shares take on the device now."""
@@ -97,6 +99,7 @@ class Store:
             entry.share, share = share, entry.share
         if share:
             share.close()
+        ledgers.count_weights(worker.device, self.shared_bytes(worker.device))
         if verb != "abandon":
             self._tell(worker, "full" if overflowed else "kept", key)
         self._leave_line(worker, key, entry)

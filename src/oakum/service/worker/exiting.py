@@ -13,8 +13,10 @@ import weakref
 _THREAD_SECONDS = 3.0
 
 
-def disown_finalizers() -> None:
-    """In a new worker. What the template's imports made, such as a temporary folder, is every worker's."""
+def prepare() -> None:
+    """In a new worker."""
+    atexit.register(flush_files)  # First, so that it runs after the user's functions.
+    # What the template's imports made, such as a temporary folder, is every worker's.
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
 
@@ -36,7 +38,6 @@ def begin(status: int) -> None:
         time.sleep(_THREAD_SECONDS)
         if not threads_ended.is_set():
             atexit._run_exitfuncs()
-            flush_files()
             os._exit(status)
 
     flush_files()

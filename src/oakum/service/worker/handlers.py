@@ -19,7 +19,7 @@ _MOST_LISTED = 20
 
 class Handler(NamedTuple):
     name: str
-    run: Callable[..., Any]
+    run: Guarded[..., Any]
     """For a stream it returns the iterator and its first item, so that only getting that far is retried."""
     advance: Callable[[Iterator[Any]], Any]
     policy: Policy

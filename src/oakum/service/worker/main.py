@@ -28,7 +28,7 @@ def run_worker(
 ) -> NoReturn:
     wire_end, store_end, board_descriptor, stdout, stderr = descriptors
     processes.take_role("oakum-worker")
-    exiting.disown_finalizers()
+    exiting.prepare()
     os.dup2(stdout, 1)
     os.dup2(stderr, 2)
     cells = board.view(board_descriptor)
@@ -99,6 +99,7 @@ def _load(recipe: Recipe, tenancy: Tenancy) -> Handlers:
             f"Loading killed the context of {tenancy.device} ({verdict}).", device=tenancy.device
         )
     weights.loaded()
+    tenancy.note_loaded()
     if tenancy.is_gpu:
         tenancy.take_reading(1 << 30)
     tenancy.ran_out = False

@@ -6,7 +6,8 @@ import os
 import select
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic_ns
 from typing import Any, NoReturn
 
@@ -137,7 +138,7 @@ class Server:
         handler = None
         try:
             handler = self._handlers.get(method, is_stream)
-            result = self._run(handler, *link.inbox.borrow(parcel))
+            result = self._run(handler, partial(link.inbox.borrow, parcel))
             if not is_stream:
                 return frames.RESULT, self._pack(link, handler, result)
             self._stream(link, handler, *result)
@@ -161,13 +162,13 @@ class Server:
             return False
         return "out_of_memory" in handler.policy.fallback and (handler.policy.retry or not has_run)
 
-    def _run(self, handler: Handler, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, handler: Handler, read_arguments: Callable[[], Any]) -> Any:
         tenancy = self._tenancy
         if self._board[HAUNTED]:
             # The worker before this one still has its memory, and this request should not fail for that.
             if handler.policy.retry:
                 with contextlib.suppress(OutOfMemory):
-                    return handler.run(*args, **kwargs)
+                    return handler.run._call_afresh(read_arguments)
             self._board[DEADLINE] = 0
             tenancy.wait_for_room()
             self._restart_clock()
@@ -178,7 +179,7 @@ class Server:
             if now - self._board[FINISHED] > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
                 self._read_at = now
                 tenancy.take_reading(now)
-        return handler.run(*args, **kwargs)
+        return handler.run._call_afresh(read_arguments)
 
     def _pack(self, link: Link, handler: Handler, result: object) -> bytes:
         self._check_device()

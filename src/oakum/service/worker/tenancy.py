@@ -28,7 +28,7 @@ class Tenancy:
         self.limit: int | None = None
         self.ran_out = False
         """Whether memory has run out since ``kept_memory`` was last asked."""
-        self._shared = 0
+        self._shared, self._is_loading = 0, True
         self._allowance: int | None = None
         self._held = self._kept = self._read_at = 0
 
@@ -52,7 +52,7 @@ class Tenancy:
             _native.device_memory(self.device._ordinal)  # A GPU that cannot spill says so at its first use.
         if "limit" in settings:
             self.limit = _native.pool_limit(self.device._ordinal, total_memory(self.device))
-        self.apply_allowance()
+        self.note_shared(0)
         on_event(self._notice)
 
     def wait_for_room(self) -> None:
@@ -63,6 +63,17 @@ class Tenancy:
     def note_shared(self, size: int) -> None:
         self._shared = size
         self.apply_allowance()
+        self._show_limit()
+
+    def note_loaded(self) -> None:
+        self._is_loading = False
+        self._show_limit()
+
+    def _show_limit(self) -> None:
+        """Every worker loads on the card that the first one saw, so that all size themselves alike."""
+        if self.is_gpu and self.limit is not None:
+            for_free = max(self.limit - self._shared, _SMALLEST_LIMIT) if self._is_loading else 0
+            _native.show_limit(self.device._ordinal, self.limit, for_free)
 
     def apply_allowance(self) -> None:
         if self.limit is None:

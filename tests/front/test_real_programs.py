@@ -225,7 +225,7 @@ def test_a_sleeping_model_leaves_only_its_context_and_its_graph_replays_after_wa
 @pytest.mark.parametrize("adopt", [False, True])
 @isolated(on="gpu", timeout=90)
 def test_pytorch_and_cupy_share_one_limit_and_the_report_names_the_holder(adopt):
-    oakum.install(limit="1GiB", adopt=adopt)
+    oakum.install(limit="1GiB", adopt=adopt, pool="paged")
     import cupy
     import torch
 

@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/string.h>
 
-#include <atomic>
 #include <memory>
 
 #include "sharing/copy.hpp"
@@ -45,6 +44,10 @@ void bind_host_mapping(nb::module_& module) {
       .def_prop_ro("ptr",
                    [](const Mapping& self) { return reinterpret_cast<std::uintptr_t>(self.shared->start); })
       .def("erase", [](const Mapping& self) { without_gil([&] { self.shared->erase(); }); })
+      .def_prop_ro("size", [](const Mapping& self) { return self.shared->size; })
+      .def("make_private", [](const Mapping& self) { without_gil([&] { self.shared->make_private(); }); })
+      .def("is_unwritten",
+           [](const Mapping& self) { return without_gil([&] { return self.shared->is_unwritten(); }); })
       .def("alias", [](const Mapping& self) { return Mapping{self.shared}; })
       .def("prefault",
            [](const Mapping& self, std::size_t size) { without_gil([&] { self.shared->prefault(size); }); });
@@ -93,7 +96,6 @@ void bind_sharing(nb::module_& module) {
                without_gil([&] { copy_bytes({to_device, to}, {from_device, from}, size); });
              });
   module.def("address_of", address_of);
-  module.def("order_memory", [] { std::atomic_thread_fence(std::memory_order_seq_cst); });
   module.def("announce_writes", announce_writes);
 }
 

@@ -16,6 +16,10 @@ class HostMapping {
   void prefault(std::size_t size) const;
   // Frees the pages, for every process. They read as zeros afterwards.
   void erase() const;
+  // For a private mapping: copies every page, so that it no longer follows the file.
+  void make_private() const;
+  // For a private mapping: whether every page still follows the file. False if there is no telling.
+  bool is_unwritten() const;
 
   void* const start;
   const std::size_t size;

@@ -42,9 +42,9 @@ if TYPE_CHECKING:
     from oakum.recovery.guard import guard
     from oakum.recovery.sleeping import sleep, wake
     from oakum.recovery.slots import Slots
-    from oakum.service.client import Service
+    from oakum.service.client.remote import connect
+    from oakum.service.client.service import Service
     from oakum.service.health import Health
-    from oakum.service.remote.client import connect
     from oakum.service.weights import shared_weights
     from oakum.timeline.recording import record
 
@@ -114,9 +114,9 @@ _NAMES_BY_MODULE = {
     "recovery.guard": "guard",
     "recovery.sleeping": "sleep wake",
     "recovery.slots": "Slots",
-    "service.client": "Service",
+    "service.client.service": "Service",
     "service.health": "Health",
-    "service.remote.client": "connect",
+    "service.client.remote": "connect",
     "service.weights": "shared_weights",
     "timeline.recording": "record",
 }

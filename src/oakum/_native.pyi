@@ -223,6 +223,14 @@ class HostMapping:
 
     @property
     def ptr(self) -> int: ...
+    @property
+    def size(self) -> int: ...
+    def make_private(self) -> None:
+        """For a private mapping: copies every page, so that it no longer follows the file."""
+
+    def is_unwritten(self) -> bool:
+        """For a private mapping: whether every page still follows the file. False if there is no telling."""
+
     def alias(self) -> HostMapping:
         """Another object for the same addresses. A weak reference to it tells when its views have gone."""
 
@@ -258,11 +266,6 @@ def shareable_page(index: int, /) -> int:
 def copy_bytes(to_device: int, to: int, from_device: int, source: int, size: int, /) -> None:
     """Copies between addresses and waits for the copy, but not for earlier work on other streams."""
 
-def order_memory() -> None:
-    """Other processes see this thread's earlier writes to shared memory before it reads again."""
-
-def address_of(buffer: object, /) -> int:
-    """Where a contiguous buffer starts."""
-
+def address_of(buffer: object, /) -> int: ...
 def announce_writes(start: int, size: int, message: str, /) -> None:
     """A segmentation fault in this range, which must stay mapped for good, first prints ``message``."""

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 import oakum
+from oakum.cli.control import reload, restart
 from oakum.cli.doctor import doctor
 from oakum.cli.plot import plot
 from oakum.cli.run import SUMMARY, run
@@ -19,6 +20,8 @@ app = typer.Typer(
 )
 app.command()(doctor)
 app.command()(plot)
+app.command()(reload)
+app.command()(restart)
 app.command()(serve)
 app.command()(status)
 

@@ -7,7 +7,7 @@ import sys
 import threading
 
 from oakum.core.errors import Unavailable
-from oakum.service.remote.gateway import Gateway
+from oakum.service.client.service import Service
 
 try:
     from oakum.integrations.prometheus import Collector
@@ -20,6 +20,18 @@ from prometheus_client import CollectorRegistry, MetricsHandler
 class _Handler(MetricsHandler):
     # A peer that connects and says nothing would otherwise keep its thread and its descriptor for good.
     timeout = 10.0
+    server: "MetricsServer"
+
+    def do_GET(self) -> None:
+        probe = self.path.partition("?")[0].rstrip("/")
+        if probe not in ("/ready", "/live"):
+            return super().do_GET()
+        health = self.server.service.health()
+        passes = health.ok if probe == "/ready" else health.state != "failed"
+        self.send_response(200 if passes else 503)
+        self.send_header("Content-Type", "text/plain")
+        self.end_headers()
+        self.wfile.write(f"{health.state}\n".encode())
 
 
 class MetricsServer(socketserver.ThreadingTCPServer):
@@ -42,8 +54,9 @@ class MetricsServer(socketserver.ThreadingTCPServer):
             raise Unavailable(f"Metrics cannot be served at {host!r:.80}, port {port}: {reason}.") from None
         self.url = f"http://{f'[{host}]' if ':' in host else host}:{self.socket.getsockname()[1]}/metrics"
 
-    def start(self, gateway: Gateway) -> None:
-        self._registry.register(Collector(gateway, memory=False))
+    def start(self, service: Service) -> None:
+        self.service = service
+        self._registry.register(Collector(service, memory=False))
         threading.Thread(target=self.serve_forever, name="oakum-metrics", daemon=True).start()
         self._is_serving = True
 

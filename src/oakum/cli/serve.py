@@ -37,7 +37,8 @@ def serve(
         str, typer.Option(metavar="TIME", help="How long requests get to finish after SIGTERM.")
     ] = "25",
     metrics_port: Annotated[
-        int | None, typer.Option(metavar="PORT", min=0, max=65535, help="Serve Prometheus metrics there.")
+        int | None,
+        typer.Option(metavar="PORT", min=0, max=65535, help="Serve /metrics, /ready and /live there."),
     ] = None,
     metrics_host: Annotated[str, typer.Option(metavar="HOST", help="Their address.")] = "127.0.0.1",
     record: Annotated[str | None, typer.Option(metavar="PATH", help="Write a timeline there.")] = None,
@@ -45,10 +46,10 @@ def serve(
     workers: Annotated[int | None, _service("N", "Processes that serve on each device: 1.")] = None,
     standby: Annotated[int | None, _service("N", "Loaded spares on each device: 0.")] = None,
     warmup: Annotated[str | None, _service("JSON", "A list of arguments for each new worker.")] = None,
-    timeout: Annotated[str | None, _service("TIME", "How long a request may run.")] = None,
+    timeout: Annotated[str, _service("TIME", "How long a request may run: 5m.")] = "5m",
     load_timeout: Annotated[str | None, _service("TIME", "How long loading may take: 600.")] = None,
     idle: Annotated[str | None, _service("TIME", "Leave the GPU after so long with no request.")] = None,
-    queue: Annotated[int | None, _service("N", "Requests that may wait in each client: 1024.")] = None,
+    queue: Annotated[int | None, _service("N", "Requests that may wait, from all clients: 1024.")] = None,
     queue_bytes: Annotated[str | None, _service("SIZE", "Their size, and that of a result: 1GiB.")] = None,
     cpu_load: Annotated[str | None, _service("MODULE:LOAD", "The loader for CPU workers.")] = None,
     preload: Annotated[list[str] | None, _service("LIST", "Modules to import before workers fork.")] = None,
@@ -56,7 +57,7 @@ def serve(
         list[str] | None, _guard("LIST", "out_of_memory, busy, context_lost, or all.")
     ] = None,
     wait: Annotated[str | None, _guard("TIME", "How long a request may queue.")] = None,
-    slots: Annotated[int | None, _guard("N", "Requests at once on a GPU, from each client.")] = None,
+    slots: Annotated[int | None, _guard("N", "Requests at once on a GPU.")] = None,
     cpu_slots: Annotated[int | None, _guard("N", "CPU workers for a GPU service.")] = None,
     split: Annotated[list[str] | None, _guard("LIST", "Parameters to halve after out-of-memory.")] = None,
     retry: Annotated[bool, _guard("", "Run a request again after out-of-memory.")] = True,
@@ -70,7 +71,7 @@ def serve(
 ) -> None:
     """Run one Service for other programs, which call it through oakum.connect(PATH)."""
     from oakum.cli import serving
-    from oakum.service.remote.address import read_path
+    from oakum.service.address import read_path
 
     flags = {
         name: ",".join(value) if name in _LISTS else value

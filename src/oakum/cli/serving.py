@@ -13,15 +13,13 @@ from collections.abc import Callable
 from typing import Any
 
 from oakum.core.errors import OakumError, Unavailable
-from oakum.service.client import Service
-from oakum.service.remote.address import Listener
-from oakum.service.remote.gateway import Gateway
+from oakum.service.address import Listener
+from oakum.service.client.service import ListeningService, Service
 from oakum.timeline.recording import Recording
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 _LOOK_SECONDS = 0.02
-# For the workers to leave. One may still be running a request whose client has gone.
-_EXIT_SECONDS = 3.0
+_YEAR = 365 * 86400
 
 _log = logging.getLogger("oakum.serve")
 
@@ -45,29 +43,26 @@ def run(
             from oakum.cli.metrics import MetricsServer
 
             server = stack.enter_context(contextlib.closing(MetricsServer(*metrics)))
-        timeline = None
         if record is not None:
             recording = stack.enter_context(contextlib.closing(Recording(record)))
             recording.start()
-            timeline = recording.address
         # Not sooner, since opening a file can wait for ever, and a signal must end that.
         signals = _Signals()
-        service = Service(load, **options)
+        service = ListeningService(load, listener.socket, is_recorded=record is not None, **options)
         stack.callback(service.close, 0)
-        gateway = Gateway(service, listener, timeline)
         if server is not None:
-            server.start(gateway)
+            server.start(service)
             _log.info("Metrics are at %s", server.url)
-        _log.info("Serving %s at %s, as pid %d.", gateway.name, path, os.getpid())
+        _log.info("Serving %s at %s, as pid %d.", load, path, os.getpid())
 
         _announce(service, service.wait_ready)
         while not signals.wait(None) & _STOPS:
-            _log.info("Replacing the workers.")
-            _announce(service, service.restart)
+            _log.info("Loading the next version.")
+            _announce(service, service.reload)
         if server is not None:
             server.close()  # A successor needs the port as well as the socket.
-        if _drain(gateway, signals, math.inf if drain_timeout is None else drain_timeout):
-            service.close(_EXIT_SECONDS)
+        listener.close()
+        _drain(service, signals, math.inf if drain_timeout is None else drain_timeout)
     _log.info("Stopped.")
 
 
@@ -98,7 +93,7 @@ def _announce(service: Service, wait: Callable[[], object]) -> None:
         except OakumError as error:
             if service.health().state != "closed":
                 _log.error("%s", error, exc_info=error.__cause__)
-                _log.error("The service is %s. SIGHUP loads it again.", service.health().state)
+                _log.error("The service is %s. SIGHUP loads what is on disk then.", service.health().state)
         else:
             workers = (f"{each.role} {each.pid} on {each.device}" for each in service.health().workers)
             _log.info("Ready: %s.", ", ".join(workers))
@@ -106,14 +101,14 @@ def _announce(service: Service, wait: Callable[[], object]) -> None:
     threading.Thread(target=watch, name="oakum-announce", daemon=True).start()
 
 
-def _drain(gateway: Gateway, signals: _Signals, seconds: float) -> bool:
-    """Whether every client has finished."""
+def _drain(service: Service, signals: _Signals, seconds: float) -> None:
     _log.info("Draining. Another signal stops at once.")
-    gateway.drain()
+    # With a timeout, so that slow readers of streams get the whole of this one's.
+    closing = threading.Thread(target=service.close, args=[_YEAR], name="oakum-drain", daemon=True)
+    closing.start()
     deadline = time.monotonic() + seconds
-    while not gateway.wait_drained(_LOOK_SECONDS):
-        if signals.wait(0) & _STOPS or time.monotonic() >= deadline:
-            health = gateway.health()
+    while closing.is_alive():
+        if signals.wait(_LOOK_SECONDS) & _STOPS or time.monotonic() >= deadline:
+            health = service.health()
             _log.warning("Stopping with %d unfinished requests.", health.queued + health.running)
-            return False
-    return True
+            return

@@ -1,9 +1,11 @@
 """``oakum status``: how a served model is doing, for people and for probes."""
 
+import dataclasses
 import json
 import time
 from typing import Annotated, Any
 
+import msgspec
 import typer
 from rich.console import Console, RenderableType
 from rich.live import Live
@@ -27,7 +29,7 @@ def status(
     watch: Annotated[bool, typer.Option("--watch", help="Show it every second, until Ctrl-C.")] = False,
 ) -> None:
     """Show the state of an `oakum serve`, without waking it. Exit 0 if it takes requests, and 1 if not."""
-    from oakum.service.remote.address import read_path
+    from oakum.service.address import read_path
 
     try:
         path = read_path(socket)
@@ -58,12 +60,28 @@ def status(
 
 
 def _ask(path: str) -> Status:
-    from oakum.service.remote.channel import ask_status
+    from oakum.service import health, status, usage
+    from oakum.service.client.origin import Server
 
     try:
-        return ask_status(path, detailed=True)
+        page = Server(path).read_page()
     except Unavailable as error:
         return {"state": _UNREACHABLE, "ok": False, "error": str(error)}
+    summary, record = page.summary(), health.read(page)
+    found, memory = dataclasses.asdict(record), usage.Meter().read(record.workers, summary.cards)
+    for worker in found["workers"]:
+        worker["memory"] = memory.workers.get(worker["pid"])
+    limits = {device: limit for device, (_, limit) in summary.memory.items()}
+    return found | {
+        "name": summary.name,
+        "pid": summary.pid,
+        "uptime": time.time() - summary.began,
+        "clients": int(page.cells[status.CLIENTS]),
+        "devices": {
+            name: {**card._asdict(), "limit": limits.get(name)} for name, card in memory.cards.items()
+        },
+        "recent_faults": [msgspec.structs.asdict(fault) for fault in summary.recent_faults],
+    }
 
 
 def _describe(found: Status) -> RenderableType:
@@ -72,11 +90,15 @@ def _describe(found: Status) -> RenderableType:
     table = Table.grid(padding=(0, 2))
     table.add_column(style="bold", no_wrap=True)
     table.add_column(overflow="fold")
+    age = found["oldest_running"]
+    oldest = [] if age is None else [f"the oldest has run for {_duration(age)}"]
     sections = {
-        "Service": [f"{found['name']}, pid {found['pid']}, up {_duration(found['uptime'])}"],
+        "Service": [
+            f"{found['name']}, version {found['version']}, pid {found['pid']}, up {_duration(found['uptime'])}"
+        ],
         "State": [found["state"]],
         "Workers": [_worker(worker) for worker in found["workers"]],
-        "Queue": ["{queued} waiting, {running} running; clients: {clients}".format_map(found)],
+        "Queue": ["{queued} waiting, {running} running; clients: {clients}".format_map(found), *oldest],
         "Requests": ["{completed} completed, {failed} failed".format_map(found)],
         "Recovery": [
             ", ".join(

@@ -4,11 +4,9 @@ import _thread
 import fcntl
 import os
 import sys
-import threading
 import time
 import weakref
 from collections.abc import Callable
-from operator import attrgetter
 
 
 class _LockWithNoGap(_thread.RLock):  # type: ignore[misc]
@@ -25,16 +23,6 @@ class _LockWithNoGap(_thread.RLock):  # type: ignore[misc]
 
 #: Makes a reentrant lock, which ``with`` releases wherever Ctrl-C lands.
 new_lock = _LockWithNoGap if sys.version_info[:2] == (3, 14) else _thread.RLock
-
-
-class Condition(threading.Condition):
-    """``with`` goes straight to the lock. Ctrl-C can land inside the two methods that these replace."""
-
-    __enter__ = property(attrgetter("_lock.__enter__"))
-    __exit__ = property(attrgetter("_lock.__exit__"))
-
-    def __init__(self) -> None:
-        super().__init__(new_lock())
 
 
 class ProcessLock:

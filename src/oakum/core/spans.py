@@ -43,9 +43,9 @@ class CallSpan:
         self.device, self.waited = device, time.monotonic() - self._began
 
 
-def end_request(name: str, arrived: float, device: str | None, error: BaseException | None) -> None:
+def end_request(name: str, arrived: float, device: str | None, outcome: str) -> None:
     for listener in list(listeners):
-        listener.request_ended(name, arrived, device, _outcome(error))
+        listener.request_ended(name, arrived, device, outcome)
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -1,5 +1,6 @@
 """Prometheus metrics for guards, services, events and memory. It needs the ``prometheus`` extra."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -8,15 +9,13 @@ from oakum.core.events import Event, on_event
 from oakum.core.locks import ProcessLock
 from oakum.devices.report import report
 from oakum.recovery.guard import Guarded, GuardedMethod
-from oakum.service.client import Service
+from oakum.service import status, usage
+from oakum.service.client.control import Controls
 from oakum.service.health import Health
-from oakum.service.remote import usage
-from oakum.service.remote.client import Client
-from oakum.service.remote.gateway import Gateway
 
 try:
     from prometheus_client import registry
-    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+    from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 except ModuleNotFoundError as error:
     advice = "Metrics need prometheus-client. Install it with: pip install 'oakum[prometheus]'"
     raise ModuleNotFoundError(advice, name=error.name) from None
@@ -26,26 +25,29 @@ __all__ = ["Collector"]
 _STATES = ("starting", "ready", "degraded", "asleep", "failed", "closed")
 
 # Name, labels and help. A name that ends with _total is a counter.
+# No label is called `service`, since Prometheus's discovery in Kubernetes overwrites that one.
 _METRICS = {
     "guard_calls_total": ("guard outcome", "Calls that returned from a GPU or from the CPU, or failed."),
     "guard_retries_total": ("guard", "Attempts made again after out-of-memory."),
     "guard_splits_total": ("guard", "Times that a batch was halved."),
     "guard_running_calls": ("guard", "Calls that are running."),
     "guard_waiting_calls": ("guard", "Calls that are waiting for a slot."),
-    "service_up": ("service", "1 when the service is ready, degraded or asleep."),
-    "service_state": ("service state", "1 for the state that the service is in."),
-    "service_workers": ("service device role", "Workers that have loaded."),
-    "service_queued_requests": ("service", "Requests that are waiting for a worker."),
-    "service_running_requests": ("service", "Requests that workers have been given."),
-    "service_requests_total": ("service outcome", "Requests that completed, or were accepted and failed."),
-    "service_faults_total": ("service", "Dead contexts, deaths and missed deadlines."),
-    "service_restarts_total": ("service", "Workers that were replaced, for any reason."),
-    "service_retries_total": ("service", "Attempts made again after out-of-memory."),
-    "service_splits_total": ("service", "Times that a batch was halved."),
-    "service_fallbacks_total": ("service", "Requests that went to the CPU instead of a GPU."),
-    "service_last_fault_timestamp_seconds": ("service", "When the last fault happened, since the epoch."),
-    "service_shared_weights_bytes": ("service", "The size of the shared weights, over all devices."),
-    "service_worker_memory_bytes": ("service device role", "What workers hold, with their contexts."),
+    "service_up": ("model", "1 when the service is taking requests."),
+    "service_version": ("model", "1, and one more for each reload."),
+    "service_state": ("model state", "1 for the state that the service is in."),
+    "service_workers": ("model device role", "Workers that have loaded."),
+    "service_queued_requests": ("model", "Requests that are waiting for a worker."),
+    "service_running_requests": ("model", "Requests that workers have been given."),
+    "service_oldest_running_seconds": ("model", "For how long the oldest running request has run."),
+    "service_requests_total": ("model outcome", "Requests that completed, or were accepted and failed."),
+    "service_faults_total": ("model", "Dead contexts, deaths and missed deadlines."),
+    "service_restarts_total": ("model", "Workers that were replaced, for any reason."),
+    "service_retries_total": ("model", "Attempts made again after out-of-memory."),
+    "service_splits_total": ("model", "Times that a batch was halved."),
+    "service_fallbacks_total": ("model", "Requests that went to the CPU instead of a GPU."),
+    "service_last_fault_timestamp_seconds": ("model", "When the last fault happened, since the epoch."),
+    "service_shared_weights_bytes": ("model", "The size of the shared weights, over all devices."),
+    "service_worker_memory_bytes": ("model device role", "What workers hold, with their contexts."),
     "events_total": ("kind reason device", "Events in this process."),
     "memory_live_bytes": ("device holder", "Memory in use, by who holds it."),
     "memory_cached_bytes": ("device holder", "Memory that is held for reuse."),
@@ -54,6 +56,12 @@ _METRICS = {
     "device_capacity_bytes": ("device", "All of the device's memory."),
     "device_free_bytes": ("device", "Memory that no process holds."),
 }
+_HISTOGRAMS = {
+    "service_queued_seconds": (status.TIME_QUEUED, "How long answered requests waited for a worker."),
+    "service_running_seconds": (status.TIME_RUNNING, "How long they then took."),
+}
+# A series of these that has gone would leave its last value on a graph, and an alert on it silent.
+_FALL_TO_ZERO = ("service_workers", "service_worker_memory_bytes", "memory_live_bytes", "memory_cached_bytes")
 
 Sample = tuple[str, tuple[str, ...], float | None]
 
@@ -78,6 +86,7 @@ class Collector(registry.Collector):
         self._has_memory = memory
         self._meters = {label: usage.Meter() for is_guard, label in self._watched if not is_guard}
         self._events: Counter[tuple[str, str, str]] = Counter()
+        self._seen: dict[tuple[str, tuple[str, ...]], float | None] = {}
         self._lock = ProcessLock()
         self._stop_counting = on_event(self._count)
 
@@ -86,24 +95,35 @@ class Collector(registry.Collector):
         self._stop_counting()
 
     def describe(self) -> Iterator[Metric]:
-        yield from _families().values()
+        yield from (_families() | _histograms()).values()
 
     def collect(self) -> Iterator[Metric]:
-        families = _families()
+        families, histograms = _families(), _histograms()
         # Several parts may tell of one device, and a series must appear only once.
-        for (name, labels), value in {sample[:2]: sample[2] for sample in self._samples()}.items():
+        samples = self._seen | {sample[:2]: sample[2] for sample in self._samples(histograms)}
+        self._seen = {
+            key: 0 for key, value in samples.items() if key[0] in _FALL_TO_ZERO and value is not None
+        }
+        for (name, labels), value in samples.items():
             if value is not None:
                 families[name].add_metric(labels, value)
-        yield from (family for family in families.values() if family.samples)
+        yield from (family for family in (families | histograms).values() if family.samples)
 
-    def _samples(self) -> Iterator[Sample]:
+    def _samples(self, histograms: dict[str, HistogramMetricFamily]) -> Iterator[Sample]:
         if self._has_memory:
             yield from _of_memory()
         for (is_guard, label), each in self._watched.items():
             if is_guard:
                 yield from _of_guard(label, each)
-            else:
-                yield from _of_service(label, each.health(), self._meters[label])
+                continue
+            health, page = each._look()
+            yield from _of_service(label, health, page and page.summary(), self._meters[label])
+            for name, family in histograms.items() if page else ():
+                counts, total = page.histogram(_HISTOGRAMS[name][0])
+                bounds = [*map(str, map(float, status.BUCKETS)), "+Inf"]
+                family.add_metric(
+                    [label], list(zip(bounds, itertools.accumulate(counts), strict=True)), total
+                )
         with self._lock.here:
             events = self._events.copy()
         yield from (("events_total", labels, count) for labels, count in events.items())
@@ -117,10 +137,8 @@ def _identify(watched: object) -> tuple[bool, str]:
     """Whether it is a guard, and its name."""
     if isinstance(watched, Guarded | GuardedMethod):
         return True, watched.__qualname__
-    if isinstance(watched, Service | Client):
-        return False, watched._session.name
-    if isinstance(watched, Gateway):
-        return False, watched.name
+    if isinstance(watched, Controls):
+        return False, watched._handle.name
     raise TypeError(f"Collector takes guarded functions, services and clients, not {watched!r:.80}.")
 
 
@@ -130,6 +148,13 @@ def _families() -> dict[str, CounterMetricFamily | GaugeMetricFamily]:
             f"oakum_{name}", text, labels=labels.split()
         )
         for name, (labels, text) in _METRICS.items()
+    }
+
+
+def _histograms() -> dict[str, HistogramMetricFamily]:
+    return {
+        name: HistogramMetricFamily(f"oakum_{name}", text, labels=["model"])
+        for name, (_, text) in _HISTOGRAMS.items()
     }
 
 
@@ -144,27 +169,32 @@ def _of_guard(label: str, guarded: Guarded[..., object]) -> Iterator[Sample]:
     yield "guard_waiting_calls", (label,), stats.waiting
 
 
-def _of_service(label: str, health: Health, meter: usage.Meter) -> Iterator[Sample]:
+def _of_service(
+    label: str, health: Health, summary: status.Summary | None, meter: usage.Meter
+) -> Iterator[Sample]:
     yield "service_up", (label,), int(health.ok)
     yield from (("service_state", (label, state), int(state == health.state)) for state in _STATES)
-    if health.last_fault and health.last_fault.kind == "unreachable":
-        return  # Its counts are unknown, and a zero would read as a reset.
     yield "service_queued_requests", (label,), health.queued
     yield "service_running_requests", (label,), health.running
+    yield "service_oldest_running_seconds", (label,), health.oldest_running or 0
+    yield "service_shared_weights_bytes", (label,), health.shared_bytes
+    if health.last_fault and health.last_fault.kind == "unreachable":
+        return  # Its counts are unknown, and a zero would read as a reset.
+    yield "service_version", (label,), health.version
     yield "service_requests_total", (label, "completed"), health.completed
     yield "service_requests_total", (label, "failed"), health.failed
     for name in ("faults", "restarts", "retries", "splits", "fallbacks"):
         yield f"service_{name}_total", (label,), getattr(health, name)
     if health.last_fault is not None:
         yield "service_last_fault_timestamp_seconds", (label,), health.last_fault.time
-    yield "service_shared_weights_bytes", (label,), health.shared_bytes
 
-    memory = meter.read(health.workers)
-    for device, role in {(worker.device, worker.role) for worker in health.workers}:
+    memory = meter.read(health.workers, summary.cards if summary else None)
+    devices = {*(summary.devices if summary else ()), *(worker.device for worker in health.workers)}
+    for device, role in itertools.product(devices, ("active", "standby")):
         pids = [worker.pid for worker in health.workers if (worker.device, worker.role) == (device, role)]
         sizes = [memory.workers[pid] for pid in pids if pid in memory.workers]
         yield "service_workers", (label, device, role), len(pids)
-        yield "service_worker_memory_bytes", (label, device, role), sum(sizes) if sizes else None
+        yield "service_worker_memory_bytes", (label, device, role), sum(sizes) if sizes or not pids else None
     for device, card in memory.cards.items():
         yield "device_capacity_bytes", (device,), card.total
         if card.free is not None:

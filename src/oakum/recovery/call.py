@@ -22,7 +22,7 @@ from oakum.recovery.leftovers import baseline
 from oakum.recovery.policy import Policy
 from oakum.recovery.scheduler import Seat
 from oakum.recovery.sizing import Fit, fit_key
-from oakum.recovery.slots import Slots
+from oakum.recovery.slots import Slots, note_use
 from oakum.recovery.stats import Tally
 from oakum.recovery.ticket import Ticket
 
@@ -107,6 +107,8 @@ class Call(Ticket):
         """The seats that would do. It raises if there is none."""
         job = self.job
         self.find_batch()
+        for slots in filter(None, (job.policy.slots, job.policy.cpu_slots)):
+            note_use(slots)
         self.diversion = None
         wanted = self._wanted_devices()
         if len(wanted) == 1 and job.policy.cost is None and not lost:

@@ -12,7 +12,7 @@ from oakum.recovery.batches import Arguments
 from oakum.recovery.call import Call, Job
 from oakum.recovery.policy import Policy, read_policy, refuse_unknown
 from oakum.recovery.shortcut import call_guarded
-from oakum.recovery.slots import Slots
+from oakum.recovery.slots import Slots, make_private
 from oakum.recovery.stats import GuardStats
 
 P = ParamSpec("P")
@@ -202,7 +202,7 @@ def guard(
             )
         # A number of slots is each function's own, even if one decorator is used twice.
         own = {
-            name: Slots(getattr(policy, name).count)
+            name: make_private(getattr(policy, name).count)
             for name, given in (("slots", slots), ("cpu_slots", cpu_slots))
             if given is not None and not isinstance(given, Slots)
         }

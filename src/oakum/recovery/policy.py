@@ -10,7 +10,7 @@ from typing import Any, Literal
 from oakum.core.counts import whole_number
 from oakum.core.spelling import suggest
 from oakum.devices.device import Device, device
-from oakum.recovery.slots import Slots
+from oakum.recovery.slots import Slots, make_private
 
 FALLBACKS = ("out_of_memory", "busy", "context_lost")
 
@@ -80,7 +80,7 @@ def refuse_unknown(options: Iterable[str]) -> None:
 
 
 def _slots(name: str, value: object) -> Slots | None:
-    return value if value is None or isinstance(value, Slots) else Slots(whole_number(name, value))
+    return value if value is None or isinstance(value, Slots) else make_private(whole_number(name, value))
 
 
 def _words(name: str, value: object) -> list[str]:

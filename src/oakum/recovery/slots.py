@@ -62,6 +62,8 @@ class Slots:
     def __init__(self, count: int) -> None:
         self._count = whole_number("slots", count)
         self._holds: dict[_Hold, None] = {}
+        self._is_shareable, self._was_used = True, False
+        self._loan: Callable[[], _Loan | None] = lambda: None
 
     @property
     def count(self) -> int:
@@ -78,6 +80,7 @@ class Slots:
         hold = vars(_upcoming).pop("hold", None)
         if hold is None or hold.over:
             hold = _Hold()
+        note_use(self)
         seat = (usable(None), self)
         try:
             self._holds[hold] = None
@@ -105,3 +108,46 @@ class Slots:
         if not holds:
             raise RuntimeError(f"{self!r} was released more often than it was taken.")
         ([hold for hold in holds if (hold.thread, hold.task) == owner] or holds)[-1].end(self)
+
+
+def make_private(count: int) -> Slots:
+    """For an option that was given as a number, and so is nobody else's."""
+    slots = Slots(count)
+    slots._is_shareable = False
+    return slots
+
+
+def is_shareable(slots: Slots) -> bool:
+    return slots._is_shareable
+
+
+class _Loan:
+    def __init__(self, service: str, exclusive: list[Slots]) -> None:
+        self.service, self.exclusive = service, exclusive
+
+
+def lend(sent: list[Slots], exclusive: list[Slots], service: str) -> object:
+    """They are that service's until the result is dropped. It counts them elsewhere, so none can be shared.
+
+    Those that are ``exclusive`` must not be used in this process either.
+    """
+    for slots in sent:
+        if (other := slots._loan()) or (slots._was_used and slots in exclusive):
+            raise ValueError(_cannot_share(slots, service, other.service if other else "this process"))
+    loan = _Loan(service, exclusive)
+    for slots in sent:
+        slots._loan = weakref.ref(loan)
+    return loan
+
+
+def note_use(slots: Slots) -> None:
+    if (loan := slots._loan()) and slots in loan.exclusive:
+        raise ValueError(_cannot_share(slots, loan.service, "this process"))
+    slots._was_used = True
+
+
+def _cannot_share(slots: Slots, service: str, other: str) -> str:
+    return (
+        f"{slots!r} cannot be shared between the service {service} and {other}, because each counts its slots "
+        "by itself. Give each a number, or serve both from one load."
+    )

@@ -2,14 +2,13 @@
 
 ::
 
-    caller ────────── supervisor ────────── template      imports frameworks, never starts the driver
-      │      status    │  starts, times and     │ fork
-      │                │  replaces workers;     ▼
-      │                │  keeps the weights   worker, standby
-      │                └────── board ──────────┤          what is running, in shared memory
-      └────────────────────── link ────────────┘          requests and replies, one for each pair
+    client ──┐                          ┌── template     imports frameworks, never starts the driver
+    client ──┼── supervisor ────────────┤      │ fork
+    client ──┘    the queue, the clock, │      ▼
+      ▲           the shared weights    └── worker, standby
+      └── status page ──┘  └───── board ───────┘        both in shared memory
 
-Requests never pass through the supervisor. The caller owns the queue, and keeps each request until it is
-answered. When a worker goes, the supervisor reads from its board which request had started: the caller fails
-that one and sends the others elsewhere. A supervisor serves any number of callers.
+A request goes from its client to the supervisor to a worker, and its answer comes back the same way. Large
+arrays lie in shared memory, and the supervisor never opens them. When a worker goes, its board says whether
+its request had started: if so that request fails, and if not it goes to another worker.
 """

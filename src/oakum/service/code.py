@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 from oakum.core import memfd
 from oakum.core.locks import ProcessLock
-from oakum.core.modules import user_modules
+from oakum.core.modules import is_library_file, user_modules
 
 # The sizes of a record's label, which is its name, path and stamp, and of its source.
 _HEADER = struct.Struct("<IQ")
@@ -126,6 +126,8 @@ def import_from(descriptor: int) -> Archive:
         path, is_first = loader.path, loader.path not in loaded and archive.user == os.getpid()
         loaded.add(path)
         source = archive.original(fullname, path) if is_first else None
+        if source is None and _may_have_stale_bytecode(path):
+            return loader.source_to_code(loader.get_data(path), path)
         if source is None:
             return get_code(loader, fullname)
         lines = importlib.util.decode_source(source).splitlines(keepends=True)
@@ -177,6 +179,15 @@ class _MovedFinder(_MissingFinder):
             return found
         stem = _stem(found.origin or next(iter(found.submodule_search_locations or ()), ""))
         return next((_spec(name, each) for each in paths if _stem(each) == stem), found)
+
+
+def _may_have_stale_bytecode(path: str) -> bool:
+    """Python goes by the size and the second, and so misses a quick edit."""
+    source, cached = (
+        _stamp(path),
+        None if is_library_file(path) else _stamp(importlib.util.cache_from_source(path)),
+    )
+    return source is not None and cached is not None and cached[1] <= source[1] < cached[1] + 10**9
 
 
 def _spec(name: str, path: str) -> ModuleSpec | None:

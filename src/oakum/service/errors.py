@@ -10,7 +10,7 @@ from typing import Any
 
 from oakum.core import errors
 from oakum.core.classification import summarize
-from oakum.service.messages import PackedError, Problem
+from oakum.service.protocol import PackedError, Problem
 from oakum.service.transport import exceptions
 from oakum.service.transport.pickling import Pickler, dumps
 
@@ -31,7 +31,7 @@ def containable() -> type[BaseException]:
 def pack(error: BaseException) -> PackedError:
     text = io.StringIO()
     traceback.print_exception(error, file=text)
-    return PackedError(_pickle(error), summarize(error), text.getvalue())
+    return PackedError(_pickle(error), type(error).__name__, summarize(error), text.getvalue())
 
 
 def unpack(packed: PackedError, *, may_import: bool = True) -> BaseException:
@@ -48,6 +48,8 @@ def unpack(packed: PackedError, *, may_import: bool = True) -> BaseException:
 
 
 def from_problem(problem: Problem) -> BaseException:
+    if problem.kind == "RuntimeError":
+        return RuntimeError(problem.text)
     error: BaseException = getattr(errors, problem.kind)(problem.text, device=problem.device)
     if problem.cause is not None:
         # Importing a framework for its error class would hold up the standby's answers for seconds.

@@ -1,6 +1,12 @@
 """What ``Service.health`` returns."""
 
+import time
 from dataclasses import dataclass
+
+from oakum.service import status
+
+# A supervisor that has been silent for so long is keeping no timeouts, and is about to be replaced.
+_SILENT_SECONDS = 2.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,13 +35,13 @@ class LastFault:
 class Health:
     """A service at one moment. ``dataclasses.asdict`` makes it JSON.
 
-    A ``Service`` counts this process's requests, and a client of ``oakum serve`` those of every client.
+    It covers the requests of every client.
     """
 
     state: str
     """``starting``, ``ready``, ``degraded``, ``asleep``, ``failed`` or ``closed``."""
     ok: bool
-    """True when ready, degraded or asleep."""
+    """True when ready, degraded or asleep, and through a wake, a restart and a reload."""
     workers: tuple[WorkerHealth, ...]
     """Each loaded worker's ``pid``, ``device`` and ``role``, which is ``active`` or ``standby``."""
     queued: int
@@ -60,6 +66,37 @@ class Health:
     """The size of the shared weights, over all devices."""
     last_fault: LastFault | None
     """Its ``kind``, ``time``, ``device`` and ``message``."""
+    version: int = 1
+    """1, and one more for each reload."""
+    oldest_running: float | None = None
+    """For how many seconds the longest of the running requests has been running."""
+
+
+def read(page: status.Page, unread: int = 0, state: str | None = None) -> Health:
+    """``unread`` is how many requests the supervisor has yet to see. ``state`` overrides the page's."""
+    summary, cells = page.summary(), page.cells
+    if state is None and page.silence() > _SILENT_SECONDS:
+        state = "starting"
+    sent_at = min((row[2] for row in page.running()), default=None)
+    fault = summary.last_fault
+    return Health(
+        state or summary.state,
+        summary.ok and state is None,
+        tuple(WorkerHealth(*worker) for worker in summary.workers),
+        int(cells[status.QUEUED]) + unread,
+        int(cells[status.RUNNING]),
+        int(cells[status.COMPLETED]),
+        int(cells[status.FAILED]),
+        int(cells[status.FAULTS]),
+        int(cells[status.RESTARTS]),
+        int(cells[status.RETRIES]),
+        int(cells[status.SPLITS]),
+        int(cells[status.FALLBACKS]),
+        shared_bytes=sum(size for size, _ in summary.memory.values()),
+        last_fault=LastFault(fault.kind, fault.time, fault.device, fault.message) if fault else None,
+        version=summary.version,
+        oldest_running=sent_at and max(0.0, time.monotonic() - sent_at),
+    )
 
 
 def without_workers(state: str, last_fault: LastFault | None = None) -> Health:

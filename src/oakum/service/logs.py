@@ -1,13 +1,48 @@
-"""Log records go to the handlers of the worker and to those of the caller, as if they were one process."""
+"""A worker's output and log records.
 
+Records go to the handlers of the worker and to those of the caller, as if they were one process.
+"""
+
+import contextlib
 import logging
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
-
-from oakum.service.messages import Log, LogSettings
+from typing import Any, NamedTuple
 
 _PLAIN = (str, int, float, bool, bytes, type(None))
+
+
+class Output(NamedTuple):
+    stream: str
+    text: str
+
+
+class Log(NamedTuple):
+    fields: dict[str, Any]
+    handled: list[tuple[str, list[str]]]
+    """The loggers that it reached in the worker, each with its handlers there."""
+    was_lowered: bool
+    """Only a level that the worker's own code has set lets it through."""
+
+
+class LogSettings(NamedTuple):
+    levels: dict[str, int]
+    has_handlers: bool
+    """Whether the caller's root logger has any."""
+
+
+def make(logger: str, level: int, text: str) -> Log:
+    fields = {"name": logger, "levelno": level, "levelname": logging.getLevelName(level), "msg": text}
+    return Log(fields, [(logging.getLogger().name, [])], False)
+
+
+def write(output: Output) -> None:
+    """In the caller."""
+    stream = getattr(sys, output.stream)  # Looked up each time, since notebooks and tests replace it.
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # It is absent, broken or closed.
+        encoding = getattr(stream, "encoding", None) or "utf-8"
+        stream.write(output.text.encode(encoding, "backslashreplace").decode(encoding))
+        stream.flush()
 
 
 def read_settings() -> LogSettings:

@@ -7,10 +7,12 @@ import pickle
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oakum.core import memfd
+from oakum.service.transport.channel import File
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_NAME = 15
@@ -25,12 +27,13 @@ role: str | None = None
 
 def launch(
     module: str,
-    descriptors: Sequence[int],
+    files: Sequence[File],
     path: Sequence[str],
     environment: Mapping[str, str] | None = None,
     **options: Any,
 ) -> "subprocess.Popen[bytes]":
     """Runs ``module.main(parent's pid, *descriptors)``, in a session that the terminal's signals miss."""
+    descriptors = [file.fd for file in files]
     arguments = ", ".join(map(str, (os.getpid(), *descriptors)))
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return subprocess.Popen(
@@ -60,28 +63,58 @@ def _inherited(descriptor: int) -> int | None:
     return subprocess.DEVNULL
 
 
-def seal(value: object) -> int:
-    """A descriptor from which any number of processes can read ``value``."""
-    descriptor = memfd.create("oakum-settings")
-    with open(descriptor, "wb", closefd=False) as file:
+def seal(value: object) -> File:
+    """A file from which any number of processes can read ``value``."""
+    sealed = File(memfd.create("oakum-settings"))
+    with open(sealed.fd, "wb", closefd=False) as file:
         pickle.dump(value, file, pickle.HIGHEST_PROTOCOL)
-    return descriptor
+    return sealed
 
 
-def read_sealed(descriptor: int) -> Any:
-    with mmap.mmap(descriptor, 0, prot=mmap.PROT_READ) as pickled:
+def read_sealed(file: File) -> Any:
+    with mmap.mmap(file.fd, 0, prot=mmap.PROT_READ) as pickled:
         return pickle.loads(pickled)
 
 
 def take_role(name: str) -> None:
-    """Names this process for ``ps`` and ``top``, and makes it deaf to SIGINT."""
+    """Names this process for ``ps`` and ``top``, and leaves it to the owner to act on signals to stop."""
     global role
     role = name
     _prctl(_PR_SET_NAME, name.encode())
     # A handler, because the programs that a worker starts would inherit SIG_IGN.
-    signal.signal(signal.SIGINT, lambda *_: None)
-    signal.siginterrupt(signal.SIGINT, False)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _ignore)
+        signal.siginterrupt(number, False)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def let_forks_be_terminated() -> None:
+    """In a worker. ``multiprocessing`` ends its children with SIGTERM."""
+    masks: dict[int, set[Any]] = {}
+
+    def block() -> None:  # Or one that is sent just after the fork would be lost.
+        masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, masks.pop(threading.get_ident()))
+
+    def restore() -> None:
+        if signal.getsignal(signal.SIGTERM) is _ignore:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=restore)
+
+
+def activity(pid: int) -> object:
+    """Something that stays the same while the process is asleep or stopped. None while it runs, or reads a disk."""
+    with open(f"/proc/{pid}/stat", "rb") as file:
+        fields = file.read().rpartition(b")")[2].split()
+    return None if fields[0] in (b"R", b"D") else fields[11:15]
+
+
+def _ignore(*_: object) -> None:
+    pass
 
 
 def die_with(parent: int) -> None:

@@ -9,7 +9,7 @@ import operator
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from oakum.core.counts import whole_number
@@ -21,8 +21,9 @@ from oakum.frameworks import forking, generators, switches
 from oakum.memory.settings import configure
 from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
+from oakum.recovery.slots import Slots
 from oakum.service import logs
-from oakum.service.messages import Plan, Recipe, Rules
+from oakum.service.protocol import Cap, Plan, Rules
 from oakum.service.transport.program import SettingsPickler
 
 _GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
@@ -40,11 +41,34 @@ _HEAVY_LOADER = 64 << 20
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
 
 
+class Recipe(NamedTuple):
+    """What a worker needs. The user's objects stay pickled until it has been forked and has its device."""
+
+    name: str
+    load: bytes
+    cpu_load: bytes | None
+    warmup: bytes | None
+    policy: bytes
+    memory: dict[str, Any]
+    queue_bytes: int
+    preload: tuple[str, ...]
+    logs: logs.LogSettings
+    argv: list[str]
+    homes: dict[tuple[str, int], str]
+    definitions: dict[str, bytes]
+    switches: switches.Switches
+    generators: generators.States
+
+
 class Settings(NamedTuple):
     plan: Plan
     recipe: Recipe
-    rules: Rules
-    queue: int
+    preload: tuple[str, ...]
+    """What the template imports from the start."""
+    slots: list[Slots]
+    """Those of the user's that go to the workers."""
+    own_slots: list[Slots]
+    """Those among them that were given as options."""
 
 
 def read_settings(
@@ -109,6 +133,7 @@ def read_settings(
     cpu_slots = policy.cpu_slots and whole_number("cpu_slots", policy.cpu_slots.count, 1, _MOST_PROCESSES)
     plan = Plan(
         name=recipe.name,
+        identity=os.urandom(8).hex(),
         devices=_devices(policy),
         workers=worker_count,
         standby=whole_number("standby", standby, 0, _MOST_PROCESSES),
@@ -116,20 +141,27 @@ def read_settings(
         timeout=seconds("timeout", timeout),
         load_timeout=seconds("load_timeout", load_timeout),
         idle=seconds("idle", idle),
-        limited="limit" in memory,
-        falls_back=bool(policy.fallback),
-        preload=_frameworks_among(pickler.named_modules) if preload is None else modules,
+        queue=whole_number("queue", queue),
+        queue_bytes=largest,
+        rules=rules_of(dataclasses.replace(policy, devices=None), lambda slots: ""),
+        is_limited="limit" in memory,
         learns_preload=preload is None,
     )
-    return Settings(plan, recipe, rules_of(policy)._replace(devices=None), whole_number("queue", queue))
+    own_slots = [each for each in map(options.get, ("slots", "cpu_slots")) if isinstance(each, Slots)]
+    imports = _frameworks_among(pickler.named_modules) if preload is None else modules
+    return Settings(plan, recipe, imports, pickler.slots, own_slots)
 
 
-def rules_of(policy: Policy) -> Rules:
+def rules_of(policy: Policy, name_group: Callable[[Slots], str]) -> Rules:
+    """``name_group`` gives one name to the ``Slots`` that several methods share."""
+    slots, cpu_slots = (
+        Cap(name_group(each), each.count) if each else None for each in (policy.slots, policy.cpu_slots)
+    )
     return Rules(
         wait=None if policy.wait == math.inf else policy.wait,
-        fallback=policy.fallback,
-        slots=policy.slots.count if policy.slots else None,
-        cpu_slots=policy.cpu_slots.count if policy.cpu_slots else None,
+        fallback=frozenset(map(str, policy.fallback)),
+        slots=slots,
+        cpu_slots=cpu_slots,
         devices=frozenset(map(str, policy.devices)) if isinstance(policy.devices, tuple) else None,
     )
 

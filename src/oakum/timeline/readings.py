@@ -11,9 +11,9 @@ from oakum.core.errors import OakumError
 from oakum.devices import machine, nvml
 from oakum.memory.counted import POOL_NAME, TOTAL, binds_libraries, holder_name
 from oakum.service import ledgers
-from oakum.service.caller import session
+from oakum.service.client.handle import summaries
 from oakum.service.ledgers import Row
-from oakum.service.messages import Status
+from oakum.service.status import Summary
 
 LIMIT, CARD_USED, CARD_TOTAL = "limit", "card used", "card total"
 
@@ -42,7 +42,7 @@ class Reader:
         readings = {gpu: Reading() for gpu in self._seen}
         rises: list[tuple[Reading, str, int]] = []
         peaks: dict[tuple[object, ...], int] = {}
-        services = [] if self._ledger else session.statuses()
+        services = [] if self._ledger else summaries()
         for source, rows in self._sources(services):
             room = {gpu: peak - size for gpu, holder, _, size, peak in rows if holder == TOTAL}
             for gpu, held in _by_library(rows).items():
@@ -61,13 +61,13 @@ class Reader:
         self._seen = dict.fromkeys(readings)
         return {self._bound(gpu, reading): reading for gpu, reading in readings.items()}
 
-    def _sources(self, services: list[Status]) -> Iterator[tuple[object, list[Row]]]:
+    def _sources(self, services: list[Summary]) -> Iterator[tuple[object, list[Row]]]:
         # Under `oakum run` this process and its workers are counted together.
         if ledger := self._ledger or ledgers.of_innermost_run():
             yield ledger, ledgers.read(ledger)
             return
         yield None, [row for index in _native.active_gpus() for row in _native.holders(index)]
-        pids = [pid for status in services for _, pid, device, _ in status.workers if device != "cpu"]
+        pids = [pid for status in services for pid, device, _ in status.workers if device != "cpu"]
         self._workers = {pid: self._workers.get(pid) or ledgers.find(pid) for pid in pids}
         for pid, path in self._workers.items():
             yield pid, ledgers.read(path)
@@ -119,7 +119,7 @@ def _on(index: int, *, needed: bool) -> Iterator[None]:
             _native.restore_thread(binding)
 
 
-def _add_services(readings: dict[str, Reading], services: list[Status]) -> None:
+def _add_services(readings: dict[str, Reading], services: list[Summary]) -> None:
     limits: dict[int, list[int]] = {}
     for status in services:
         for device, (weights, limit) in status.memory.items():

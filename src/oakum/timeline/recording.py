@@ -53,7 +53,7 @@ class Recording:
         began = {"began": time.strftime("%Y-%m-%dT%H:%M:%S%z")}
         self._file = TraceFile.create(os.path.expanduser(path), _landmark("recording began", began))
         # Putting to this is safe in a signal handler, as setting a threading.Event is not.
-        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._scribe = Scribe(self._file, self._ring)
         self._written: dict[tuple[str, str], dict[str, int]] = {}
         self._thread: threading.Thread | None = None
@@ -79,7 +79,7 @@ class Recording:
         try:
             if self._maker == os.getpid():
                 self._is_closing = True
-                self._bell.put(None)
+                self._wakeups.put(None)
                 if self._thread is not None:
                     self._thread.join()
                 with contextlib.suppress(OSError):
@@ -90,8 +90,8 @@ class Recording:
 
     def _ring(self) -> None:
         """Memory is most worth reading just when something has happened."""
-        if self._bell.empty():
-            self._bell.put(None)
+        if self._wakeups.empty():
+            self._wakeups.put(None)
 
     def _watch(self, reader: Reader) -> None:
         try:
@@ -101,7 +101,7 @@ class Recording:
                 if is_last:
                     return
                 with contextlib.suppress(queue.Empty):
-                    self._bell.get(timeout=_SECONDS_BETWEEN_READINGS)
+                    self._wakeups.get(timeout=_SECONDS_BETWEEN_READINGS)
         except Exception as error:
             self._scribe.give_up("error", f"Memory could not be read: {summarize(error)}")
         self._scribe.stop_listening()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from oakum.core.errors import ContextLost, DeadlineExceeded, OakumError, OutOfMemory, WorkerDied
 from oakum.core.events import emit
 from oakum.integrations.ray.hosting import Blueprint, take_blueprint
-from oakum.service.client import Loader
+from oakum.service.client.service import Loader
 
 if TYPE_CHECKING:
     from ray.data import Dataset

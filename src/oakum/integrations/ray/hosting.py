@@ -11,7 +11,7 @@ import ray
 from oakum.core.errors import Unavailable
 from oakum.devices.device import Device, cpu, gpu
 from oakum.service import settings
-from oakum.service.client import Loader, Service
+from oakum.service.client.service import Loader, Service
 
 # With this set, Ray leaves every GPU visible, and only tells the actor which are its own.
 _ALL_VISIBLE = "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"

@@ -14,8 +14,8 @@ from oakum.core.sizes import format_size
 from oakum.core.spelling import suggest
 from oakum.integrations.ray.hosting import Blueprint, take_blueprint
 from oakum.service import settings
-from oakum.service.calling import View
-from oakum.service.client import Loader
+from oakum.service.client.service import Loader
+from oakum.service.client.view import View
 from oakum.service.health import Health
 
 if TYPE_CHECKING:

@@ -1,1 +1,11 @@
-"""The supervisor: a process with one thread, which never starts CUDA and runs none of the user's code."""
+"""The supervisor: a loop that tells the scheduler what has happened, and does what it says.
+
+main        the clock, and the actions
+loop        waiting on descriptors
+clients     each client's channel: its requests in, and their answers out
+access      who may become a client
+workers     starting workers, and hearing what they say
+process     one worker's channel, pipes and board
+templates   each version's templates and shared weights
+reporting   the status page
+"""

@@ -1,290 +1,266 @@
-"""The supervisor's loop."""
+"""The supervisor's loop, and what it does for each of the scheduler's actions."""
 
 import contextlib
-import math
 import os
 import resource
 import select
 import signal
 import time
-import traceback
-from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from oakum.frameworks import forking
-from oakum.service import processes
-from oakum.service.messages import (
-    CPU,
-    Close,
-    ExpectTimeout,
-    Hello,
-    Interrupt,
-    Need,
-    Plan,
-    Refresh,
-    Status,
-)
-from oakum.service.supervisor.callers import Caller, Callers
-from oakum.service.supervisor.crew import Crew
-from oakum.service.supervisor.member import ACTIVE, LEAVING, STANDBY, Member
-from oakum.service.supervisor.nursery import Nursery
-from oakum.service.supervisor.watch import EXIT_SECONDS, Watch
-from oakum.service.weights.store import Store
-from oakum.service.wire import Wire, adopt, receive_with_descriptors
+from oakum.devices import machine
+from oakum.service import code, ledgers, processes, protocol, status
+from oakum.service.protocol import CPU, Plan, Problem
+from oakum.service.scheduling import actions
+from oakum.service.scheduling.scheduler import Scheduler
+from oakum.service.scheduling.state import State
+from oakum.service.supervisor.access import Access
+from oakum.service.supervisor.clients import Clients, Peer
+from oakum.service.supervisor.loop import Loop
+from oakum.service.supervisor.reporting import Reporter
+from oakum.service.supervisor.templates import Source
+from oakum.service.supervisor.workers import Workers
+from oakum.service.transport.blocks import too_many_files
+from oakum.service.transport.channel import File, Socket
 
-# Requests do not pass through here, so the boards are read once in the shortest timeout, within these bounds.
-# The longer one also bounds the time to notice a dead owner whose forked children keep its socket open.
-_SHORTEST_NAP = 0.005
-_LONGEST_NAP = 0.5
-
-_LONGEST_CLOSE = 30.0
+# Once there is nothing left to do: for processes that cannot be killed, and for clients to read their answers.
+_LONGEST_EXIT = 30.0
+_LAST_WORDS_SECONDS = 2.0
 
 
-def main(owner: int, wire: int, door: int, plan: int, *files: int) -> NoReturn:
+def main(
+    owner: int, channel: int, forks: int, page: int, plan: int, recipe: int, archive: int, listener: int = -1
+) -> NoReturn:
     processes.take_role("oakum-super")
     processes.adopt_orphans()
-    # Shared weights are held as descriptors.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    Supervisor(owner, wire, door, processes.read_sealed(plan), list(files)).run()
+    settings, preload = processes.read_sealed(File(plan))
+    sockets = Socket(channel), Socket(forks), Socket(listener) if listener >= 0 else None
+    Supervisor(owner, settings, Source(File(recipe), File(archive), preload), File(page), *sockets).run()
 
 
 class Supervisor:
-    def __init__(self, owner: int, wire: int, door: int, plan: Plan, files: list[int]) -> None:
-        self._owner, self._door, self._plan = owner, adopt(door), plan
-        self._signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    def __init__(
+        self,
+        owner: int,
+        plan: Plan,
+        source: Source,
+        page: File,
+        channel: Socket,
+        forks: Socket,
+        listener: Socket | None,
+    ) -> None:
+        self._owner, self._plan, self._loop = owner, plan, Loop()
+        # Asking the driver takes a while, which is why the owner leaves it to this process.
+        needs_cards = (
+            not isinstance(plan.devices, tuple) or listener is not None or ledgers.of_innermost_run()
+        )
+        found = machine.describe().cards if needs_cards else ()
+        cards = {f"cuda:{index}": (card.uuid, card.total) for index, card in enumerate(found)}
+        gpus = tuple(cards) if plan.devices == "all" else tuple(cards)[:1]
+        devices = plan.devices if isinstance(plan.devices, tuple) else gpus or (CPU,)
+
+        self._page = status.Page(page)
+        self._scheduler = Scheduler(plan, devices, source, self._page.summary().version)
+        self._reporter = Reporter(self._page, self._scheduler, devices, cards if listener else None)
+        self._clients = clients = Clients(self._loop, self._scheduler, plan, self._page, page, self._obey)
+        clients.owner = clients.admit(channel)
+        self._workers = Workers(self._loop, self._scheduler, plan, clients, self._reporter, self._act)
+        self._access = Access(
+            self._loop, forks, listener, page, lambda: len(clients.all), clients.admit, clients.log
+        )
+        self._published = -1
+        self._stopped_at: float | None = None
+
+        signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(far, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._callers = Callers(plan.name)
-        self._callers.all.append(Caller(adopt(wire), is_owner=True))
-        self._store = Store()
-        self._watch = Watch(plan, self._callers, self._store)
-        self._devices = _find_devices(plan)
-        environment = os.environ | forking.thread_counts(plan.workers * len(self._devices))
-        self._crews = {
-            device: Crew(
-                device,
-                plan,
-                self._callers,
-                Nursery(plan, files, environment, self._callers),
-                self._store,
-                is_fallback=device not in self._devices,
-                is_one_of_many=len(self._devices) > 1,
-            )
-            for device in (*self._devices, CPU)
-        }
-        self._nurseries = [crew.nursery for crew in self._crews.values()]
-        if plan.falls_back:
-            self._crews[CPU].nursery.start()
-        self._nap = _LONGEST_NAP
-        self._expect_timeout(plan.timeout or math.inf)
-        self._closed_at: float | None = None
-        self._is_awaited = False
-        """A caller is waiting for every device at once, so none may fall asleep."""
+        self._loop.watch(signals, partial(self._reap, signals))
+        if plan.rules.fallback:
+            with contextlib.suppress(OSError):
+                self._workers.template(self._scheduler.versions.current, CPU).start()
 
     def run(self) -> NoReturn:
-        while not self._is_finished():
+        scheduler, run_once, act, beat_at = self._scheduler, self._loop.run_once, self._act, 0.0
+        while not (scheduler.is_closing and self._is_finished()):
             now = time.monotonic()
-            due = self._tend(now)
-            ready = [member for _, member in self._members() if member.role in (ACTIVE, STANDBY)]
-            status = self._status(ready)
-            self._callers.update(status, ready, frozenset(member.pid for _, member in self._members()))
-            if self._is_awaited and (status.settled or status.trouble):
-                self._is_awaited, due = False, now
-            self._wait(min(due, now + self._nap) - time.monotonic())
-        self._store.close()
+            if now >= beat_at:
+                beat_at = now + status.BEAT_SECONDS
+                self._beat(now)
+                self._tick(now)
+            elif now >= (due := scheduler.due):
+                self._tick(now)
+            else:
+                run_once(min(due, beat_at) - now, act)
+                continue
+            run_once(0, act)
         self._finish()
         os._exit(0)
 
-    def _members(self) -> list[tuple[Crew, Member]]:
-        return [(crew, member) for crew in self._crews.values() for member in crew.members]
-
-    def _tend(self, now: float) -> float:
-        if os.getppid() != self._owner:
+    def _beat(self, now: float) -> None:
+        self._page.cells[status.BEAT] = now
+        if os.getppid() != self._owner:  # Its forked children may keep its channel open.
             self._close(at_once=True)
-        for nursery in self._nurseries:
-            if nursery.deadline is not None and now >= nursery.deadline:
-                nursery.kill()
-        due = [self._watch.check(crew, member, now) for crew, member in self._members()]
-        if self._closed_at is None:
-            due += [crew.tend(now, may_sleep=not self._is_awaited) for crew in self._crews.values()]
-        return min(due, default=math.inf)
+        self._access.tick(now)
+        self._workers.check_templates(now)
 
-    def _status(self, ready: list[Member]) -> Status:
-        crews = [self._crews[device] for device in self._devices]
-        awake = [crew for crew in crews if crew.is_awake]
-        trouble = next((crew.trouble for crew in crews if crew.trouble), None)
-        return Status(
-            state=self._state(crews, awake),
-            workers=tuple((member.number, member.pid, member.device, member.role) for member in ready),
-            devices=self._devices,
-            awake=frozenset(device for device, crew in self._crews.items() if crew.is_awake),
-            down={
-                device: crew.trouble for device, crew in self._crews.items() if crew.is_down and crew.trouble
-            },
-            settled=all(crew.is_complete and not crew.nursery.is_importing for crew in crews),
-            trouble=trouble,
-            methods=self._watch.methods,
-            shared_bytes=sum(map(self._store.shared_bytes, self._crews)),
-            memory={
-                device: (self._store.shared_bytes(device), crew.limit) for device, crew in self._crews.items()
-            },
+    def _tick(self, now: float) -> None:
+        self._act()
+        watched = (
+            each for each in self._scheduler.versions.workers() if each.request or each.state is State.loading
         )
+        self._scheduler.tick(now, {worker: worker.process.progress() for worker in watched})
+        self._act()
 
-    def _state(self, crews: list[Crew], awake: list[Crew]) -> str:
-        if not awake:
-            return "asleep" if all(crew.is_asleep for crew in crews) else "ready"
-        if all(crew.is_down for crew in crews):
-            falls_back = self._plan.falls_back or any(
-                rules.fallback for rules in self._watch.methods.values()
+    def _reap(self, signals: int) -> None:
+        os.read(signals, 4096)
+        with contextlib.suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG))[0]:
+                self._workers.note_exit(found[0], os.waitstatus_to_exitcode(found[1]))
+                self._act()
+
+    def _obey(self, peer: Peer, order: Any, files: list[File] | None) -> None:
+        if isinstance(order, protocol.Reload):
+            self._page.cells[peer.cell] = order.id
+            self._reload(peer, order, files)
+        elif peer is self._clients.owner:
+            self._close(
+                at_once=order is None or order.at_once, is_bounded=order is not None and order.is_bounded
             )
-            return "degraded" if falls_back and not self._crews[CPU].is_down else "failed"
-        if all(crew.is_starting for crew in awake):
-            return "starting"
-        is_short = any(not crew.is_starting and not crew.serving for crew in awake)
-        return "degraded" if is_short or any(crew.trouble for crew in awake) else "ready"
 
-    # Listening
+    def _reload(self, peer: Peer, order: protocol.Reload, files: list[File] | None) -> None:
+        current = self._scheduler.versions.current.source
+        if files is None:
+            self._resolve(peer, order.id, Problem("Unavailable", str(too_many_files("A reload"))))
+            return
+        archive = files[0] if files else File(code.create(with_imported=False))
+        recipe, preload = (
+            (files[1], order.preload or ()) if len(files) > 1 else (current.files[0], current.preload)
+        )
+        source = Source(recipe, archive, preload)
+        self._scheduler.reload(peer.client, order.id, source, time.monotonic())
 
-    def _wait(self, seconds: float) -> None:
-        poller, handlers = select.poll(), {}
-        for descriptor, events, handler in self._sources():
-            poller.register(descriptor, events)
-            handlers[descriptor] = handler
-        for descriptor, _ in poller.poll(max(0.0, seconds * 1000)):
-            handlers[descriptor]()
-        self._reap()  # Last, since it closes what the handlers use.
-
-    def _sources(self) -> Iterator[tuple[int, int, Callable[[], object]]]:
-        def of(wire: Wire, listen: Callable[[], None]) -> Iterator[tuple[int, int, Callable[[], object]]]:
-            if not wire.ended:
-                events = select.POLLIN | (select.POLLOUT if wire.backlog else 0)
-                yield wire.socket.fileno(), events, lambda: (wire.flush(), listen())  # type: ignore[func-returns-value]
-
-        yield self._signals, select.POLLIN, partial(os.read, self._signals, 4096)
-        if self._closed_at is None:
-            yield self._door.fileno(), select.POLLIN, self._admit
-        for caller in self._callers.all:
-            yield from of(caller.wire, partial(self._listen, caller))
-        for nursery in self._nurseries:
-            if nursery.wire is not None:
-                yield from of(nursery.wire, nursery.listen)
-        for crew, member in self._members():
-            if not self._callers.are_behind:
-                yield from of(member.wire, partial(self._watch.listen, crew, member))
-                for pipe in member.pipes:
-                    yield pipe, select.POLLIN, partial(self._watch.read_output, member, pipe)
-        for socket in self._store.sockets():
-            yield socket.fileno(), select.POLLIN, partial(self._store.serve, socket)
-
-    def _admit(self) -> None:
-        while True:
-            try:
-                knock, descriptors = receive_with_descriptors(self._door)
-            except BlockingIOError:
-                return
-            if not knock:
-                self._close(at_once=True)
-                return
-            for descriptor in descriptors:
-                self._callers.all.append(Caller(adopt(descriptor), is_owner=False))
-
-    def _listen(self, caller: Caller) -> None:
-        try:
-            self._obey(caller)
-        except Exception:
-            if caller.is_owner:
-                raise
-            traceback.print_exc()  # What another program has garbled costs only its own connection.
-            caller.wire.ended = True
-        if caller.wire.ended:
-            self._callers.all.remove(caller)
-            caller.close()
-            if caller.is_owner:
-                self._close(at_once=True)
-
-    def _obey(self, caller: Caller) -> None:
-        for message, descriptors in caller.wire.receive():
-            if isinstance(message, Hello):
-                caller.arena = descriptors[0]
-            elif isinstance(message, Close) and caller.is_owner:
-                self._close(message.at_once)
-            elif isinstance(message, ExpectTimeout):
-                self._expect_timeout(message.seconds)
-            elif isinstance(message, Interrupt):
-                for _, member in self._members():
-                    if member.number == message.worker:
-                        self._watch.interrupt(member, (caller.number, message.ticket))
-            elif isinstance(message, Need):
-                self._crews[message.device].wake()
-            elif isinstance(message, Refresh):
-                caller.refreshed, self._is_awaited = message.number, True
-                for crew in self._crews.values():
-                    if message.restart:
-                        crew.restart()
-                    if not crew.is_fallback:
-                        crew.wake()
-
-    def _expect_timeout(self, seconds: float) -> None:
-        self._nap = min(self._nap, max(seconds, _SHORTEST_NAP))
-        self._watch.expect_timeout(seconds)
-
-    def _reap(self) -> None:
-        for pid, code in _dead_children():
-            for crew in [crew for crew in self._crews.values() if crew.nursery.pid == pid]:
-                may_go_on = crew.nursery.bury(code, closing=self._closed_at is not None)
-                for member in list(crew.members):
-                    if not member.pid:
-                        member.is_accounted_for |= may_go_on
-                        self._watch.bury(crew, member, None)
-            for crew, member in self._members():
-                if member.pid == pid:
-                    self._watch.bury(crew, member, code)
-
-    # Closing
-
-    def _close(self, at_once: bool) -> None:
-        if self._closed_at is None:
-            self._closed_at = time.monotonic()
-            for crew in self._crews.values():
-                crew.nursery.kill()
-                crew.dismiss_all()
-                for member in crew.having(LEAVING):
-                    member.kill_at = min(member.kill_at or math.inf, self._closed_at + EXIT_SECONDS)
-        for _, member in self._members() if at_once else ():
-            member.kill()
+    def _close(self, *, at_once: bool, is_bounded: bool = False) -> None:
+        if not self._scheduler.is_closing:
+            self._access.close()
+            for peer in self._clients.all:
+                self._clients.tell(peer, protocol.Draining())
+        self._scheduler.close(time.monotonic(), at_once=at_once, is_bounded=is_bounded)
 
     def _is_finished(self) -> bool:
-        if self._closed_at is None:
+        if not self._scheduler.versions.is_stopped:
             return False
-        is_empty = not self._members() and not any(nursery.pid for nursery in self._nurseries)
-        return is_empty or time.monotonic() > self._closed_at + _LONGEST_CLOSE
+        self._stopped_at = self._stopped_at or time.monotonic()
+        is_empty = self._scheduler.is_finished and not self._workers.has_templates
+        return is_empty or time.monotonic() > self._stopped_at + _LONGEST_EXIT
 
     def _finish(self) -> None:
-        """Reaps what the workers had started, and hands over their last output."""
-        for caller in self._callers.all:
-            while (
-                caller.is_owner and caller.wire.backlog and caller.wire.wait(select.POLLOUT, _LONGEST_CLOSE)
-            ):
-                caller.wire.flush()
-        deadline = time.monotonic() + _LONGEST_NAP
+        """Hands over the last answers and output, and reaps what the workers had started."""
+        began = time.monotonic()
+        for peer in self._clients.all:
+            deadline = began + (_LONGEST_EXIT if peer is self._clients.owner else _LAST_WORDS_SECONDS)
+            while peer.channel.flush() and time.monotonic() < deadline:
+                self._page.cells[status.BEAT] = time.monotonic()
+                peer.channel.wait(select.POLLOUT, status.BEAT_SECONDS)
+        deadline = time.monotonic() + status.BEAT_SECONDS
         with contextlib.suppress(ChildProcessError):
             while time.monotonic() < deadline:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
                     time.sleep(0.002)
 
+    # Actions
 
-def _dead_children() -> Iterator[tuple[int, int]]:
-    with contextlib.suppress(ChildProcessError):
-        while (found := os.waitpid(-1, os.WNOHANG))[0]:
-            yield found[0], os.waitstatus_to_exitcode(found[1])
+    def _act(self) -> None:
+        scheduler, cells = self._scheduler, self._page.cells
+        due, dispatcher = scheduler.actions, scheduler.dispatcher
+        while due or scheduler.changes != self._published:
+            batch = due.copy()
+            due.clear()
+            cells[status.QUEUED], cells[status.QUEUED_BYTES] = dispatcher.queue.length, dispatcher.queue.bytes
+            cells[status.RUNNING] = dispatcher.running
+            if scheduler.changes != self._published:
+                self._act_on_changes(batch)
+                continue
+            for action in batch:
+                if type(action) is actions.Send:
+                    self._workers.send(action.worker, action.request)
+                elif type(action) is actions.Pass:
+                    self._workers.pass_reply(action.worker, action.request)
+                else:
+                    self._note(action)
+                    self._carry_out(action)
+                    self._clients.finish_announcing()
 
+    def _act_on_changes(self, batch: list[actions.Action]) -> None:
+        """The page changes first, so that whoever hears of a fault already sees which worker has taken over."""
+        self._published = self._scheduler.changes
+        for action in batch:
+            self._note(action)
+        self._reporter.publish()
+        for action in batch:
+            self._carry_out(action)
+        for worker in self._scheduler.versions.workers():
+            if worker.request is None and worker.process is not None:
+                self._page.clear_running(worker.process.row)
+        self._clients.finish_announcing()
 
-def _find_devices(plan: Plan) -> tuple[str, ...]:
-    """Asking the driver takes a while, which is why the caller leaves it to this process."""
-    if isinstance(plan.devices, tuple):
-        return plan.devices
-    from oakum.devices.machine import describe
+    def _note(self, action: actions.Action) -> None:
+        match action:
+            case actions.Fault(problem):
+                self._reporter.note_fault(problem)
+            case actions.Emit(kind, device, reason, details):
+                self._reporter.note_event(kind, device, reason, details)
+            case actions.Notify(worker, notice) if worker.process is not None:
+                worker.process.notify(notice)
 
-    gpus = tuple(f"cuda:{index}" for index in range(len(describe().cards)))
-    return (gpus if plan.devices == "all" else gpus[:1]) or (CPU,)
+    def _carry_out(self, action: actions.Action) -> None:
+        workers, clients = self._workers, self._clients
+        match action:
+            case actions.Send(worker, request):
+                workers.send(worker, request)
+            case actions.Pass(worker, request):
+                workers.pass_reply(worker, request)
+            case actions.Fail():
+                clients.fail(action)
+            case actions.Drop(request):
+                clients.tell(request.client.peer, protocol.Answer(request.id, None, None))
+            case actions.CloseStream(worker, request):
+                worker.process.channel.tell(protocol.Credit(request.serial, 0))
+            case actions.Resolve(client, id, problem):
+                self._resolve(client.peer, id, problem)
+            case actions.Start(worker):
+                workers.start(worker)
+            case actions.Stop(worker, parks):
+                worker.process.channel.tell(protocol.Exit(parks))
+            case actions.Kill(worker):
+                workers.kill(worker)
+            case actions.Vacate(version, device):
+                version.source.store.vacate(device)
+                workers.count_weights(version, device)
+            case actions.Promote(version):
+                clients.tell(clients.owner, protocol.Promoted(version.source.preload), version.source.files)
+            case actions.Retire(version):
+                version.source.close()
+            case actions.Emit():
+                self._emit(action)
+            case actions.Forget(worker):
+                workers.forget(worker)
+
+    def _resolve(self, peer: Peer, id: int, problem: Problem | None) -> None:
+        answer = (
+            protocol.Answer(id, None, None) if problem is None else protocol.Failed(id, None, problem, False)
+        )
+        self._clients.tell(peer, answer)
+
+    def _emit(self, action: actions.Emit) -> None:
+        name, details, request = self._plan.name, action.details, action.request
+        if action.worker is not None:
+            details = {"pid": action.worker.process.pid, **details}
+        if request is not None and request.method:
+            name = f"{name}.{request.method}"
+        note = self._clients.note_event(action.kind, action.device, name, action.reason, details)
+        if request is not None:
+            self._clients.tell(request.client.peer, note)
+        else:
+            self._clients.announce(note)

@@ -1,51 +1,58 @@
 """What a sender and its readers agree on.
 
-A block is a header, the arrays' bytes, the pickle, and a table of where those bytes lie. Its offset and
-capacity never change, so a reader may keep it mapped. Each word of the header is a claim on the block, which
-is reused only when all are zero: the first says that a reply is unread, and the rest are borrowers' pids.
+A block is the arrays' bytes, the pickle, and a table of where those bytes lie.
 """
 
-import os
+import contextlib
+import errno
+import resource
 import struct
+from collections.abc import Iterator
 
-from oakum._native import HostMapping
-from oakum.core.errors import Unavailable
+from oakum.core.errors import OakumError, OutOfMemory, TooLarge, Unavailable
+from oakum.core.sizes import format_size
+from oakum.service.protocol import Parcel
 
-#: The most bytes in a parcel.
+#: The most bytes in a parcel that is a pickle.
 INLINE = 32 << 10
-
-HEADER = 64
 ALIGNMENT = 64
-UNREAD = 0
-
-#: A zero, where a pickle has 0x80; the block's offset and capacity; the starts of the pickle and the table,
-#: and the table's end; a serial number.
-REFERENCE = struct.Struct("=x6Q")
 #: A stretch's start and size, and whether it came from a buffer that is not an array of a known kind.
 STRETCH = struct.Struct("=QQ?")
+#: Blocks and mappings that have not been used for so long go back to the system.
+KEPT_SECONDS = 2.0
 
 
-def size_of(parcel: bytes) -> int:
+def size_of(parcel: Parcel) -> int:
     """The bytes that the packed value takes."""
-    return len(parcel) if parcel[0] else REFERENCE.unpack(parcel)[4]
+    return len(parcel) if isinstance(parcel, bytes) else parcel.size
 
 
-def claims_of(mapping: HostMapping) -> memoryview:
-    return memoryview(mapping)[:HEADER].cast("i")
+def too_many_files(what: str) -> Unavailable:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return Unavailable(f"{what} needs a descriptor, and all {limit} are in use. Raise `ulimit -n`.")
 
 
-class File:
-    """A descriptor that closes with its last reference, so never under a thread that is using it."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        self._close = os.close  # The module may be gone by the time this is.
-
-    def __del__(self) -> None:
-        self._close(self.fd)
-
-
-def opened(file: File | None) -> File:
-    if file is None:
-        raise Unavailable("The service has been closed.")
-    return file
+@contextlib.contextmanager
+def naming_limits(what: str) -> Iterator[None]:
+    """Turns an error of shared memory into one that names the limit which this process has met."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.EMFILE, errno.ENFILE):
+            raise too_many_files(what) from error
+        if error.errno != errno.EFBIG:
+            raise
+        limit = format_size(resource.getrlimit(resource.RLIMIT_FSIZE)[0])
+        text = f"{what} needs more shared memory than the limit on a file's size, {limit}. Raise `ulimit -f`."
+        raise TooLarge(text, device="cpu") from error
+    except MemoryError as error:
+        if (isinstance(error, OakumError) and error.device != "cpu") or isinstance(error, TooLarge):
+            raise
+        limits = {"-v": resource.RLIMIT_AS, "-d": resource.RLIMIT_DATA}
+        met = [
+            f"`ulimit {flag}` is {format_size(size)}"
+            for flag, kind in limits.items()
+            if (size := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY
+        ]
+        advice = " and ".join(met) or "See the host's free memory, and vm.max_map_count"
+        raise OutOfMemory(f"{what} does not fit in this process's memory. {advice}.", device="cpu") from error

@@ -3,6 +3,7 @@
 import enum
 import functools
 import io
+import marshal
 import sys
 import types
 import weakref
@@ -74,6 +75,8 @@ class DefinitionPickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind = type(value)
         if kind is types.FunctionType:
             return NotImplemented if self._has_name(value) else self._reduce_function(value)
+        if kind is types.CodeType:  # cloudpickle drops the file's name, which tracebacks and compilers need.
+            return marshal.loads, (marshal.dumps(value),)
         if kind is types.CellType:
             return _reduce_cell(value)
         if isinstance(value, BaseException):

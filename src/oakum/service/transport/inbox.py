@@ -1,99 +1,103 @@
-"""The reader's side: turns one sender's parcels back into values."""
+"""The reader's side: turns parcels back into values."""
 
 import os
 import pickle
+import time
 import weakref
 from typing import Any
 
 from oakum._native import HostMapping
-from oakum.core.locks import new_lock
-from oakum.service.transport.blocks import REFERENCE, STRETCH, UNREAD, File, claims_of, opened
+from oakum.service.protocol import Block
+from oakum.service.transport.blocks import KEPT_SECONDS, STRETCH, naming_limits
+from oakum.service.transport.channel import File
 
-_MOST_MAPPINGS = 1024
+# Less than this is copied. So an array that is kept costs a mapping only if it is at least this large.
+_MAPPED = 1 << 20
+_MOST_MAPPINGS = 64
+_PAGE = os.sysconf("SC_PAGESIZE")
 
-# A weak reference calls back only while it is itself alive, and a loan may outlast its Inbox.
-_loans: dict[int, weakref.ref[HostMapping]] = {}
+# An arena, an offset in it, and whether the mapping is one to lend.
+_Key = tuple[int, int, bool]
 
 
 class Inbox:
-    """Takes over ``fd``, a descriptor of the sender's memfd. Thread-safe, and outlives the sender."""
+    """``take`` is safe from any thread. ``borrow`` and ``end_loans`` are for one."""
 
-    def __init__(self, fd: int) -> None:
-        self._file: File | None = File(fd)
-        self._mappings: dict[int, HostMapping] = {}  # By offset. The most recently used is last.
-        self._lock = new_lock()
+    def __init__(self) -> None:
+        # Setting up a mapping's pages takes as long as copying them, so mappings are kept for a while.
+        self._mappings: dict[_Key, tuple[HostMapping, float]] = {}
+        self._loans: list[tuple[_Key, HostMapping, weakref.ref[HostMapping]]] = []
 
-    def take(self, parcel: bytes) -> Any:
-        """A value that owns its memory. The block is free afterwards, even if unpickling fails."""
-        if parcel[0]:
-            return pickle.loads(parcel)
-        mapping = self._map(parcel)
-        try:
-            return _unpickle(parcel, memoryview(mapping).toreadonly())
-        finally:
-            claims_of(mapping)[UNREAD] = 0
+    def take(self, block: Block, file: File, what: str) -> Any:
+        """A value that owns its memory."""
+        with naming_limits(what):
+            return self._unpickle(block, file, lends=False)
 
-    def discard(self, parcel: bytes) -> None:
-        """Frees a reply that nobody is waiting for."""
-        if not parcel[0]:
-            claims_of(self._map(parcel))[UNREAD] = 0
+    def borrow(self, block: Block, file: File, what: str) -> Any:
+        """A value whose large arrays lie in the block until ``end_loans``. A write to one copies the page."""
+        with naming_limits(what):
+            return self._unpickle(block, file, lends=True)
 
-    def borrow(self, parcel: bytes) -> Any:
-        """A value whose large arrays lie in the block, which is not reused while any of them lives."""
-        if parcel[0]:
-            return pickle.loads(parcel)
-        mapping = self._map(parcel, whole=False)
-        claims = claims_of(mapping)
-        # Workers get a parcel one after another, so no two look for a slot at once.
-        slot = next((slot for slot, claim in enumerate(claims) if slot != UNREAD and not claim), None)
-        if slot is None:
-            return _unpickle(parcel, memoryview(mapping).toreadonly())
-        # Private, so that a request which runs again finds its arguments as they were sent.
-        offset, _, _, _, size, _ = REFERENCE.unpack(parcel)
-        own = HostMapping(opened(self._file).fd, offset, size, True, private=True)
-        own.prefault(size)
-        return _unpickle(parcel, memoryview(_lend(own, claims, slot)))
+    def end_loans(self) -> None:
+        """Each borrowed array that is still alive gets its own memory, so that the block can be used again."""
+        while self._loans:
+            key, mapping, alias = self._loans[-1]
+            if alias() is not None:
+                mapping.make_private()
+            elif mapping.is_unwritten():
+                self._keep(key, mapping)
+            self._loans.pop()
 
-    def close(self) -> None:
-        """Borrowed arrays stay valid. It takes no lock, so a forked child may call it."""
-        self._file = None
-        self._mappings = {}
+    def make_loans_private(self) -> None:
+        """Before a fork, from any thread. The child may read them long after the request."""
+        for _, mapping, alias in list(self._loans):
+            if alias() is not None:
+                mapping.make_private()
 
-    def _map(self, parcel: bytes, *, whole: bool = True) -> HostMapping:
-        offset, capacity, _, _, size, _ = REFERENCE.unpack(parcel)
-        with self._lock:
-            mappings = self._mappings
-            mapping = mappings.pop(offset, None)
-            if mapping is None:
-                file = opened(self._file)
-                mapping = HostMapping(file.fd, offset, capacity, True)
-                mapping.prefault(size if whole else 0)
-            mappings[offset] = mapping
-            if len(mappings) > _MOST_MAPPINGS:
-                del mappings[next(iter(mappings))]
+    def trim(self, seconds: float = KEPT_SECONDS) -> None:
+        """A mapping keeps its arena's memory, even if the sender has gone."""
+        long_ago = time.monotonic() - seconds
+        for key, (_, used_at) in list(self._mappings.items()):
+            if used_at <= long_ago or len(self._mappings) > _MOST_MAPPINGS:
+                self._mappings.pop(key, None)
+
+    def _unpickle(self, block: Block, file: File, *, lends: bool) -> Any:
+        """Arrays are built on a writable buffer, and copy themselves out of a read-only one."""
+        if block.size < _MAPPED:
+            whole = memoryview(os.pread(file.fd, block.size, block.offset))
+        else:
+            key = block.arena, block.offset, False
+            mapping = self._find(key, file, block.size, prefaults=not lends)
+            self._keep(key, mapping)
+            whole = memoryview(mapping).toreadonly()
+        buffers: list[Any] = []
+        for start, size, is_foreign in STRETCH.iter_unpack(whole[block.table_start : block.size]):
+            if lends and size >= _MAPPED:
+                buffers.append(self._lend(block.arena, file, block.offset + start, size))
+            else:
+                buffers.append(
+                    bytearray(whole[start : start + size]) if is_foreign else whole[start : start + size]
+                )
+        return pickle.loads(whole[block.pickle_start : block.table_start], buffers=buffers)
+
+    def _lend(self, arena: int, file: File, offset: int, size: int) -> memoryview:
+        lead = offset % _PAGE
+        key = arena, offset - lead, True
+        mapping = self._find(key, file, lead + size, prefaults=True)
+        alias = mapping.alias()
+        self._loans.append((key, mapping, weakref.ref(alias)))
+        return memoryview(alias)[lead : lead + size]
+
+    def _find(self, key: _Key, file: File, size: int, *, prefaults: bool) -> HostMapping:
+        _, offset, is_lent = key
+        mapping, _ = self._mappings.pop(key, (None, 0))
+        # One that is lent may be made private, so it must be no larger than the array.
+        if mapping is None or mapping.size < size or (is_lent and mapping.size > size + size // 8):
+            mapping = HostMapping(file.fd, offset, size, is_lent, private=True)
+            mapping.prefault(size if prefaults else 0)
         return mapping
 
-
-def _lend(mapping: HostMapping, claims: memoryview, slot: int) -> HostMapping:
-    pid = os.getpid()
-
-    def end(loan: object, getpid: Any = os.getpid, loans: Any = _loans) -> None:
-        del loans[id(loan)]
-        if getpid() == pid:  # A forked child has only a copy of the loan.
-            claims[slot] = 0
-
-    alias = mapping.alias()
-    loan = weakref.ref(alias, end)
-    _loans[id(loan)] = loan
-    claims[slot] = pid
-    return alias
-
-
-def _unpickle(parcel: bytes, block: memoryview) -> Any:
-    """Arrays are built on a writable ``block``, and copy themselves out of a read-only one."""
-    _, _, pickle_start, table_start, end, _ = REFERENCE.unpack(parcel)
-    buffers = [
-        bytearray(block[start : start + size]) if foreign and block.readonly else block[start : start + size]
-        for start, size, foreign in STRETCH.iter_unpack(block[table_start:end])
-    ]
-    return pickle.loads(block[pickle_start:table_start], buffers=buffers)
+    def _keep(self, key: _Key, mapping: HostMapping) -> None:
+        self._mappings[key] = mapping, time.monotonic()
+        if len(self._mappings) > _MOST_MAPPINGS:
+            self.trim()

@@ -1,6 +1,7 @@
 """Pickles ``load`` and the other settings, with the definitions of the script that they come from."""
 
 import contextlib
+import functools
 import io
 import sys
 import types
@@ -9,6 +10,7 @@ from typing import Any
 
 from oakum.core.classification import summarize
 from oakum.core.modules import namespace_of
+from oakum.recovery.slots import Slots, is_shareable
 from oakum.service.transport import namespaces
 from oakum.service.transport.definitions import DefinitionPickler, Purpose
 from oakum.service.transport.digests import Digester, TooMuch, is_cached_function
@@ -24,6 +26,8 @@ class SettingsPickler:
     def __init__(self) -> None:
         self.named_modules: set[str] = set()
         """Those that unpickling the settings imports."""
+        self.slots: list[Slots] = []
+        """The user's own among them."""
         self._digester = Digester()
         self._namespaces: set[int] = set()
 
@@ -36,6 +40,7 @@ class SettingsPickler:
                 f"pickled ({summarize(error)}). Make such things inside load."
             ) from error
         self.named_modules |= pickler.named_modules
+        self.slots += pickler.slots
         self._namespaces |= pickler.private.keys()
         return pickled
 
@@ -59,8 +64,8 @@ class SettingsPickler:
                     found[name] = self._run(value, _SmallFile())[1]
         return found
 
-    def _run(self, value: object, file: io.BytesIO) -> tuple[DefinitionPickler, bytes]:
-        pickler = DefinitionPickler(file, Purpose.settings)
+    def _run(self, value: object, file: io.BytesIO) -> tuple["_Pickler", bytes]:
+        pickler = _Pickler(file)
         pickler.digester = self._digester
         try:
             pickler.dump(value)
@@ -68,6 +73,25 @@ class SettingsPickler:
             pickler.clear_memo()
         _kept.update(pickler.kept)
         return pickler, file.getvalue()
+
+
+class _Pickler(DefinitionPickler):
+    """Several pickles go to one worker, and a ``Slots`` that is in two of them must still be one."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, Purpose.settings)
+        self.slots: list[Slots] = []
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is Slots:
+            self.slots += [value] * is_shareable(value)
+            return _same_slots, (id(value), value.count)
+        return super().reducer_override(value)
+
+
+@functools.cache
+def _same_slots(identity: int, count: int) -> Slots:
+    return Slots(count)
 
 
 class _SmallFile(io.BytesIO):

@@ -8,19 +8,17 @@
 | ``park`` with a host copy | ``kept``, or ``full`` |
 """
 
-import socket
 from dataclasses import dataclass, field
 
-from oakum.service import ledgers
-from oakum.service.weights.link import Key, Link, Message
+from oakum.service.transport.channel import Socket
+from oakum.service.weights.channel import Key, Message, StoreChannel
 from oakum.service.weights.share import Share
 
 
 @dataclass(eq=False)
 class _Worker:
     device: str
-    link: Link
-    connected: bool = True
+    channel: StoreChannel
 
 
 @dataclass(eq=False)
@@ -33,34 +31,29 @@ class Store:
     """For one thread. No method waits for a worker."""
 
     def __init__(self) -> None:
-        self._workers: dict[int, _Worker] = {}
+        self._workers: dict[object, _Worker] = {}
         self._entries: dict[tuple[str, Key], _Entry] = {}
 
-    def attach(self, worker: int, device: str, channel: socket.socket) -> None:
+    def attach(self, worker: object, device: str, channel: Socket) -> None:
         """Takes over ``channel``, whose other end the worker gives to ``connect``."""
-        self._workers[worker] = _Worker(device, Link(channel))
+        self._workers[worker] = _Worker(device, StoreChannel(channel))
 
-    def sockets(self) -> list[socket.socket]:
-        """Those to poll."""
-        return [worker.link.socket for worker in self._workers.values() if worker.connected]
-
-    def serve(self, channel: socket.socket) -> None:
-        """Handles what has arrived on one of ``sockets()``."""
-        worker = next((each for each in self._workers.values() if each.link.socket is channel), None)
-        while worker and worker.connected:
-            try:
-                message = worker.link.read_packet(socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return
-            except (EOFError, OSError):
-                return self._disconnect(worker)
-            if message:
+    def serve(self, stream: Socket) -> bool:
+        """Handles what has arrived on a worker's socket. Returns whether more may come."""
+        worker = next(each for each in self._workers.values() if each.channel.socket is stream)
+        try:
+            while message := worker.channel.receive():
                 self._handle(worker, message)
+        except EOFError:
+            self._disconnect(worker)
+            return False
+        return True
 
-    def detach(self, worker: int) -> None:
+    def detach(self, worker: object) -> None:
         """Forgets a worker that has died. If it was making a share, the next in line takes over."""
         if gone := self._workers.pop(worker, None):
             self._disconnect(gone)
+            gone.channel.close()
 
     def vacate(self, device: str) -> None:
         """Lets go of the GPU, once its workers have gone. What was not parked will be built again."""
@@ -70,7 +63,6 @@ class Store:
                 if share.asleep and share.parked is None:
                     share.close()
                     entry.share = None
-        ledgers.count_weights(device, 0)
 
     def shared_bytes(self, device: str) -> int:
         """The memory that shares take on the device now."""
@@ -79,7 +71,7 @@ class Store:
 
     def close(self) -> None:
         while self._workers:
-            self._workers.popitem()[1].link.close()
+            self._workers.popitem()[1].channel.close()
         while self._entries:
             if share := self._entries.popitem()[1].share:
                 share.close()
@@ -99,7 +91,6 @@ class Store:
             entry.share, share = share, entry.share
         if share:
             share.close()
-        ledgers.count_weights(worker.device, self.shared_bytes(worker.device))
         if verb != "abandon":
             self._tell(worker, "full" if overflowed else "kept", key)
         self._leave_line(worker, key, entry)
@@ -121,13 +112,8 @@ class Store:
 
     def _tell(self, worker: _Worker, verb: str, key: Key, share: Share | None = None) -> None:
         # A worker has one question open at most, so these few small packets never fill the socket.
-        try:
-            worker.link.send(verb, key, share)
-        except OSError:
-            self._disconnect(worker)
+        worker.channel.send(verb, key, share)
 
     def _disconnect(self, worker: _Worker) -> None:
-        worker.connected = False
-        worker.link.close()
         for (_, key), entry in self._entries.items():
             self._leave_line(worker, key, entry)

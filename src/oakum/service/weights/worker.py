@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import traceback
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar, cast
@@ -12,8 +11,9 @@ from oakum.core.errors import Unavailable
 from oakum.core.locks import new_lock
 from oakum.core.notes import add_note
 from oakum.frameworks.sharing import is_model
+from oakum.service.transport.channel import Socket
 from oakum.service.weights import hints
-from oakum.service.weights.link import Key, Link, Message
+from oakum.service.weights.channel import Key, Message, StoreChannel
 from oakum.service.weights.share import Share
 
 if TYPE_CHECKING:
@@ -25,10 +25,10 @@ T = TypeVar("T")
 _LONGEST_NAME = 1000
 
 
-class _Session:
-    def __init__(self, channel: socket.socket, device: "Device", on_shared: Callable[[int], None]) -> None:
+class _Weights:
+    def __init__(self, channel: Socket, device: "Device", on_shared: Callable[[int], None]) -> None:
         self.pid = os.getpid()
-        self.link, self.device, self.on_shared = Link(channel), device, on_shared
+        self.channel, self.device, self.on_shared = StoreChannel(channel), device, on_shared
         self.lock = new_lock()
         self.loading, self.building = True, False
         self.unnamed = 0
@@ -47,10 +47,9 @@ class _Session:
 
     def ask(self, verb: str, key: Key, share: Share | None = None) -> Message:
         try:
-            self.link.send(verb, key, share)
-            while (answer := self.link.read_packet()) is None:
-                pass
-        except (EOFError, ConnectionError):
+            self.channel.send(verb, key, share)
+            answer = self.channel.await_message()
+        except EOFError:
             raise Unavailable("The service has stopped.", device=self.device) from None
         if answer.verb == "full" or answer.overflowed:
             raise Unavailable(
@@ -85,8 +84,7 @@ class _Session:
                 self.ask("publish", key, share)
             self.shared_bytes += share.bytes_on(str(self.device))
         except BaseException:
-            with contextlib.suppress(OSError):
-                self.link.send("abandon", key)
+            self.channel.send("abandon", key)
             raise
         finally:
             if share:
@@ -97,7 +95,7 @@ class _Session:
         self.on_shared(self.shared_bytes)
 
 
-_session: _Session | None = None
+_session: _Weights | None = None
 
 
 def shared_weights(build: Callable[[], T], name: str | None = None) -> T:
@@ -141,10 +139,10 @@ def shared_weights(build: Callable[[], T], name: str | None = None) -> T:
         return cast(T, session.get(session.unnamed, build))
 
 
-def connect(channel: socket.socket, device: "Device", on_shared: Callable[[int], None]) -> None:
+def connect(channel: Socket, device: "Device", on_shared: Callable[[int], None]) -> None:
     """Makes this process a worker. ``on_shared`` hears each new total of bytes shared on the device."""
     global _session
-    _session = _Session(channel, device, on_shared)
+    _session = _Weights(channel, device, on_shared)
 
 
 def loaded() -> None:

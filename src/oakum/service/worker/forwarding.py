@@ -6,31 +6,32 @@ import ctypes
 import faulthandler
 import io
 import os
+import pickle
+import socket
 import sys
 import threading
+from collections.abc import Sequence
 from typing import Any
 
-from oakum.core.events import on_event
+from oakum.core.events import Event, on_event
 from oakum.core.locks import new_lock
-from oakum.service import frames, logs
-from oakum.service.messages import Log, LogSettings, Output
-from oakum.service.wire import Wire
-from oakum.service.worker.link import Link
+from oakum.service import logs
+from oakum.service.logs import Log, LogSettings, Output
+from oakum.service.protocol import Note, Record
+from oakum.service.transport.channel import Channel, File
 
 _LINE_BUFFERED = 1
 
 
 class Forwarder:
-    """What a request says travels ahead of its reply, so the caller has it first. The rest goes by the wire.
+    """What a request says travels ahead of its reply, so its client has it first. The rest is the owner's.
 
     Stderr, and native code's stdout, go through the supervisor's pipes, which still work in a crash.
     """
 
-    def __init__(self, wire: Wire) -> None:
-        self.link: Link | None = None
-        """Set while a request runs."""
-        self.is_forked = self.uses_pipes = False
-        self._wire = wire
+    def __init__(self, channel: Channel) -> None:
+        self.is_in_request = self.is_forked = self.uses_pipes = False
+        self._channel = channel
         self._thread = threading.get_ident()
         self._lock = new_lock()
 
@@ -49,24 +50,24 @@ class Forwarder:
     def stop(self) -> None:
         """From now on output goes through the pipes, which work until the process has gone."""
         self.flush()
-        self.link, self.uses_pipes = None, True
+        self.is_in_request, self.uses_pipes = False, True
 
     def _log(self, log: Log) -> bool:
         self.note(log)
         return not self.is_forked
 
     def note(self, note: object) -> None:
-        link = self.link
-        if link is not None and threading.get_ident() == self._thread and not self.is_forked:
-            link.reply(frames.NOTE, link.outbox.pack(note, sys.maxsize, "The output"))
-        else:
-            self.tell(note)
+        is_the_requests = self.is_in_request and threading.get_ident() == self._thread
+        self.tell(Note(pickle.dumps(note), note.kind if isinstance(note, Event) else None, is_the_requests))
 
-    def tell(self, message: object) -> None:
+    def tell(self, message: Record, files: Sequence[File] = ()) -> None:
         """Sends to the supervisor, from any thread."""
         if not self.is_forked:
             with self._lock:
-                self._wire.send(message)
+                self._channel.send(message, files)
+
+    def hang_up(self) -> None:
+        self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     def flush(self) -> None:
         with contextlib.suppress(ValueError):  # The user's code has closed it.

@@ -10,7 +10,7 @@ from oakum import frameworks
 from oakum.core.spelling import suggest
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.recovery.policy import Policy
-from oakum.service.messages import Rules
+from oakum.service.protocol import Rules
 from oakum.service.settings import rules_of
 
 FINISHED = object()
@@ -29,7 +29,7 @@ class Handler(NamedTuple):
 class Handlers:
     def __init__(self, name: str, target: object, policy: Policy) -> None:
         self._name, self._target, self._policy = name, target, policy
-        self._made: dict[tuple[bytes, int], Handler] = {}
+        self._made: dict[tuple[str, bool], Handler] = {}
         # Static lookups, since properties may do anything.
         found = ((each, inspect.getattr_static(target, each, None)) for each in dir(target))
         self._methods = {
@@ -50,19 +50,21 @@ class Handlers:
     def rules(self) -> dict[str, Rules]:
         """Of each method that has a guard of its own. The callable itself is ""."""
         found = {**self._methods, "": self._find("")} if callable(self._target) else self._methods
+        # A group is named after its first method, which is the same in every worker.
+        groups = dict.fromkeys([self._policy.slots, self._policy.cpu_slots], "")
         return {
-            name: rules_of(value.policy)
-            for name, value in found.items()
+            name: rules_of(value.policy, lambda slots, name=name: groups.setdefault(slots, f".{name}"))  # type: ignore[misc]
+            for name, value in sorted(found.items())
             if isinstance(value, Guarded | GuardedMethod)
         }
 
     def yields(self) -> bool:
         return _is(inspect.isgeneratorfunction, self._find(""))
 
-    def get(self, method: bytes, is_stream: int) -> Handler:
+    def get(self, method: str, is_stream: bool) -> Handler:
         handler = self._made.get((method, is_stream))
         if handler is None:
-            handler = self._made[method, is_stream] = self._make(method.decode(), bool(is_stream))
+            handler = self._made[method, is_stream] = self._make(method, is_stream)
         return handler
 
     def _find(self, method: str) -> Any:

@@ -12,7 +12,7 @@ from types import FunctionType
 
 from oakum.core.modules import is_library, namespace_of
 from oakum.frameworks import forking
-from oakum.service.messages import Imports, Step
+from oakum.service.protocol import Imports, Step
 
 Changes = dict[str, str | None]
 
@@ -81,7 +81,8 @@ class Recorder:
             names = packages[: min(packages.index(each) + 1 if each in packages else 0 for each in patched)]
         wanted = set(names)
         steps = [
-            step._replace(modules=[each for each in step.modules if each in wanted]) for step in self._steps
+            Step(step.variables, step.path, [each for each in step.modules if each in wanted])
+            for step in self._steps
         ]
         steps = [step for step in steps if step.modules]
         return Imports(steps, {name: os.environ.get(name) for step in steps for name in step.variables})

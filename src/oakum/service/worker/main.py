@@ -8,62 +8,87 @@ import pkgutil
 import sys
 from typing import NoReturn
 
+from oakum.core.classification import Fault, classify, may_hide_out_of_memory
 from oakum.core.errors import ContextLost
 from oakum.devices.device import device as find_device
 from oakum.frameworks import forking, generators, switches
-from oakum.service import board, errors, processes, transport, weights
-from oakum.service.messages import Fork, LoadFailed, Mismatch, Ready, Recipe
+from oakum.service import board, errors, processes, weights
+from oakum.service.protocol import Fork, LoadFailed, Mismatch, Ready, to_worker
+from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
-from oakum.service.wire import Wire, adopt, close_all
+from oakum.service.transport.channel import Channel, File, Socket
+from oakum.service.transport.pickling import dumps
 from oakum.service.worker import advice, exiting
+from oakum.service.worker.context import find_fault
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import FINISHED, Handlers
 from oakum.service.worker.imports import Changes, Recorder
+from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.serving import Server
-from oakum.service.worker.tenancy import Tenancy
+
+# The same code meets these again. Anything else, such as a full card or a missing file, may pass.
+_MISTAKES = (
+    ArithmeticError,
+    AssertionError,
+    AttributeError,
+    ImportError,
+    LookupError,
+    NameError,
+    SyntaxError,
+    TypeError,
+)
 
 
 def run_worker(
-    order: Fork, descriptors: list[int], recipe_descriptor: int, recorder: Recorder, expected: Changes
+    order: Fork, files: list[File], recipe_file: File, recorder: Recorder, expected: Changes
 ) -> NoReturn:
-    wire_end, store_end, board_descriptor, stdout, stderr = descriptors
+    channel_end, store_end, board_file, stdout, stderr = files
+    cells = board.view(board_file)
+    if cells[board.UNWANTED]:
+        os._exit(0)
     processes.take_role("oakum-worker")
+    processes.let_forks_be_terminated()
     exiting.prepare()
-    os.dup2(stdout, 1)
-    os.dup2(stderr, 2)
-    cells = board.view(board_descriptor)
-    recipe: Recipe = processes.read_sealed(recipe_descriptor)
-    close_all([stdout, stderr, board_descriptor, recipe_descriptor])
+    os.dup2(stdout.fd, 1)
+    os.dup2(stderr.fd, 2)
+    recipe: Recipe = processes.read_sealed(recipe_file)
+    for file in (stdout, stderr, board_file, recipe_file):
+        os.close(file.detach())
     sys.argv[:] = recipe.argv
 
-    wire = Wire(
-        adopt(os.dup(wire_end))
-    )  # The supervisor takes its closing for death, so one copy stays open.
-    forwarder = Forwarder(wire)
+    # The supervisor takes its closing for death, so one copy stays open while Python exits.
+    channel = Channel(Socket(os.dup(channel_end.detach())), to_worker)
+    forwarder = Forwarder(channel)
     forwarder.install(recipe.logs)
-    tenancy = Tenancy(find_device(order.device), cells)
+    memory = DeviceMemory(find_device(order.device), cells)
     try:
         try:
-            tenancy.move_in({} if order.is_fallback else recipe.memory)
-            if tenancy.is_gpu:
-                forking.keep_to(tenancy.device._ordinal, is_one_of_many=order.is_one_of_many)
-            weights.connect(adopt(store_end), tenancy.device, tenancy.note_shared)
+            memory.set_up({} if order.is_fallback else recipe.memory)
+            if memory.is_gpu:
+                forking.keep_to(memory.device._ordinal, is_one_of_many=order.is_one_of_many)
+            weights.connect(Socket(store_end.detach()), memory.device, memory.note_shared)
             with recorder:
-                handlers = _load(recipe, tenancy)
-            ready = Ready(tenancy.footprint(), tenancy.limit, recorder.imports(), handlers.rules())
+                handlers = _load(recipe, memory)
+            ready = Ready(memory.footprint(), memory.limit, recorder.imports(), handlers.rules())
         except BaseException as error:
             weights.explain(error)
-            if tenancy.is_gpu:
+            if memory.is_gpu:
                 advice.explain_request(error)  # warmup is one.
+            lacked_room = classify(error) in (
+                Fault.out_of_memory,
+                Fault.host_memory,
+            ) or may_hide_out_of_memory(error)
             forwarder.flush()
-            forwarder.tell(LoadFailed(errors.pack(error)))
+            forwarder.tell(
+                LoadFailed(errors.pack(error), lacked_room, lacked_room or not isinstance(error, _MISTAKES))
+            )
             sys.exit(1)
         forwarder.flush()
         for name, value in expected.items():
             if os.environ.get(name) != value:
                 forwarder.tell(Mismatch(name))
                 sys.exit(1)
-        server = Server(wire, cells, forwarder, tenancy, handlers, recipe.queue_bytes)
+        server = Server(channel, cells, forwarder, memory, handlers, recipe.queue_bytes)
         forwarder.tell(ready)
         del recipe  # It may hold a whole model.
         server.run()
@@ -74,11 +99,11 @@ def run_worker(
         raise
 
 
-def _load(recipe: Recipe, tenancy: Tenancy) -> Handlers:
+def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
     namespaces.become_script(recipe.homes, recipe.definitions)
     for module in recipe.preload:
         importlib.import_module(module)
-    load = pickle.loads(recipe.load if tenancy.is_gpu or recipe.cpu_load is None else recipe.cpu_load)
+    load = pickle.loads(recipe.load if memory.is_gpu or recipe.cpu_load is None else recipe.cpu_load)
     if isinstance(load, str):
         load = pkgutil.resolve_name(load)
     policy, warmup = pickle.loads(recipe.policy), recipe.warmup and pickle.loads(recipe.warmup)
@@ -86,7 +111,7 @@ def _load(recipe: Recipe, tenancy: Tenancy) -> Handlers:
     switches.apply(recipe.switches)
     generators.begin_loading(recipe.generators)
     try:
-        target = load(tenancy.device)
+        target = load(memory.device)
     except Exception as error:
         advice.explain_load(error, load)
         raise
@@ -94,24 +119,22 @@ def _load(recipe: Recipe, tenancy: Tenancy) -> Handlers:
     handlers = Handlers(recipe.name, target, policy)
     if isinstance(warmup, tuple):
         contextvars.copy_context().run(_warm_up, handlers, warmup)
-    if verdict := tenancy.fault():
-        raise ContextLost(
-            f"Loading killed the context of {tenancy.device} ({verdict}).", device=tenancy.device
-        )
+    if memory.is_gpu and (verdict := find_fault(memory.device._ordinal)):
+        raise ContextLost(f"Loading killed the context of {memory.device} ({verdict}).", device=memory.device)
     weights.loaded()
-    tenancy.note_loaded()
-    if tenancy.is_gpu:
-        tenancy.take_reading(1 << 30)
-    tenancy.ran_out = False
+    memory.note_loaded()
+    if memory.is_gpu:
+        memory.take_reading(1 << 30)
+    memory.ran_out = False
     return handlers
 
 
 def _warm_up(handlers: Handlers, args: tuple[object, ...]) -> None:
-    handler = handlers.get(b"", handlers.yields())
+    handler = handlers.get("", handlers.yields())
     result = handler.run(*args)
     if handlers.yields():
         items, item = result
         while item is not FINISHED:
             item = handler.advance(items)
     else:
-        transport.dumps(result)  # The first copy to the host loads kernels too.
+        dumps(result)  # The first copy to the host loads kernels too.

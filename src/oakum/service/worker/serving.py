@@ -1,232 +1,195 @@
-"""A loaded worker's loop: one request at a time, from any caller."""
+"""A loaded worker's loop: one request at a time."""
 
 import contextlib
 import contextvars
+import math
 import os
+import pickle
 import select
-import signal
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic_ns
 from typing import Any, NoReturn
 
-from oakum._native import order_memory
-from oakum.core.errors import ContextLost, OutOfMemory
-from oakum.service import errors, frames, weights
-from oakum.service.board import (
-    CALLER,
-    DEADLINE,
-    DISMISSED,
-    FINISHED,
-    HAUNTED,
-    PONG,
-    STREAMING,
-    TICKET,
-    TIMEOUT,
-)
-from oakum.service.messages import Attach, Faulted, Leaking, Leave, Ping
+from oakum.core.errors import OutOfMemory
+from oakum.service import errors, weights
+from oakum.service.board import DEADLINE, MUST_WAIT, PAUSED, STARTED
+from oakum.service.protocol import STREAM_WINDOW, Block, Credit, Exit, Parcel, Release, Reply, Run, Yielded
 from oakum.service.stderr import Phases
-from oakum.service.wire import NO_WAIT, Wire
+from oakum.service.transport.blocks import too_many_files
+from oakum.service.transport.channel import Channel, File
+from oakum.service.transport.inbox import Inbox
+from oakum.service.transport.outbox import Outbox
 from oakum.service.worker import advice, handlers
+from oakum.service.worker.context import ContextWatch
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import Handler, Handlers
-from oakum.service.worker.link import Link
-from oakum.service.worker.tenancy import Tenancy
+from oakum.service.worker.memory import DeviceMemory
 
-_TRIM_AFTER_MS = 5000
+_TRIM_MS = 1000
 # The GPU idles during a reading of its memory, so they are rare while requests follow each other closely.
 _BACK_TO_BACK_NS = 1_000_000
 _BUSY_READINGS_NS = 500_000_000
+_ARGUMENTS = "The request's arguments"
 
 
 class Server:
     def __init__(
         self,
-        wire: Wire,
+        channel: Channel,
         board: memoryview,
         forwarder: Forwarder,
-        tenancy: Tenancy,
+        memory: DeviceMemory,
         table: Handlers,
         largest_result: int,
     ) -> None:
-        self._wire, self._board, self._forwarder = wire, board, forwarder
-        self._tenancy, self._handlers, self._largest_result = tenancy, table, largest_result
-        self._links: dict[int, Link] = {}
+        self._channel, self._board, self._forwarder = channel, board, forwarder
+        self._memory, self._handlers, self._largest_result = memory, table, largest_result
+        self._inbox, self._outbox = Inbox(), Outbox(replies=True)
+        self._context = ContextWatch(memory.device, board, forwarder)
         self._poller = select.poll()
-        self._poller.register(wire.socket, select.POLLIN)
-        self._pid = os.getpid()
-        self._read_at = 0
+        self._poller.register(channel.socket, select.POLLIN)
         self._phases = Phases(board)
         self._phases.advance()
+        self._timeout = self._read_at = self._finished_at = self._trim_at = 0
+        self._credit: int | None = None
+        """How many more items the running stream may send, or None once it has been closed."""
+        self._serial = 0
+        os.register_at_fork(before=self._inbox.make_loans_private)
 
     def run(self) -> NoReturn:
-        poll, links = self._poller.poll, self._links
         while True:
-            for descriptor, _ in poll(_TRIM_AFTER_MS) or [(-1, 0)]:
-                if link := links.get(descriptor):
-                    self._read(link)
-                else:
-                    self._listen()
-                    self._trim_if_quiet()
+            self._listen(_TRIM_MS)
 
-    def _trim_if_quiet(self) -> None:
-        if monotonic_ns() - self._board[FINISHED] > _TRIM_AFTER_MS * 1_000_000:
-            for link in self._links.values():
-                link.outbox.trim()
-
-    def _listen(self) -> None:
-        for message, descriptors in self._wire.receive():
-            if isinstance(message, Attach):
-                link = Link(message.caller, descriptors)
-                self._links[link.line.fileno()] = link
-                self._poller.register(link.line, select.POLLIN)
-            elif isinstance(message, Ping):
-                self._board[PONG] = message.number
-            elif isinstance(message, Leave):
-                if message.park:
-                    weights.park()
-                self._exit()
-        if self._wire.ended:
-            self._exit()
-
-    def _read(self, link: Link) -> None:
+    def _listen(self, milliseconds: int) -> bool:
+        """Handles one message, if it comes in time."""
+        if self._finished_at > self._trim_at or not self._poller.poll(milliseconds):
+            self._trim_at = monotonic_ns() + _TRIM_MS * 1_000_000
+            self._inbox.trim()
+            self._outbox.trim()
+            return False
         try:
-            frame = link.line.recv(frames.LARGEST, NO_WAIT)
-        except BlockingIOError:  # The caller has taken it back.
-            return
-        except ConnectionError:
-            frame = b""
-        if len(frame) > frames.REQUEST.size:  # A caller that sends less is dropped, as if it had gone.
-            self._serve(link, frame)
-        else:
-            self._poller.unregister(link.line)
-            self._links.pop(link.line.fileno()).close()
+            message, files = self._channel.receive() or (None, None)
+        except EOFError:
+            sys.exit()
+        if type(message) is Run:
+            self._serve(message, files)
+        elif type(message) is Release:
+            self._outbox.release(message.block)
+        elif type(message) is Credit and message.id == self._serial and self._credit is not None:
+            self._credit = self._credit + message.count if message.count else None
+        elif type(message) is Exit:
+            if message.parks:
+                weights.park()
+            sys.exit()
+        return True
 
-    def _serve(self, link: Link, frame: bytes) -> None:
-        board, tenancy = self._board, self._tenancy
-        ticket, timeout, flags, length = frames.REQUEST.unpack_from(frame)
-        now = monotonic_ns()
+    def _serve(self, order: Run, files: list[File] | None) -> None:
+        board, forwarder, timeout = self._board, self._forwarder, order.timeout
         self._phases.advance()
-        board[CALLER], board[TIMEOUT], board[DEADLINE] = link.caller, timeout, timeout and now + timeout
-        board[TICKET] = link.ticket = ticket
-        link.reply_socket = link.line if flags & frames.DIRECT else link.back
-        self._forwarder.link = link
-        order_memory()  # Or the read could overtake the write, and each side miss the other's.
-        if board[DISMISSED]:  # The caller still has the request, and will send it elsewhere.
-            self._forwarder.link, board[TICKET] = None, 0
-            return
-
-        start = frames.REQUEST.size + length
+        self._timeout = 0 if timeout is None or timeout == math.inf else math.ceil(timeout * 1e9)
+        board[DEADLINE] = self._timeout and monotonic_ns() + self._timeout
+        board[STARTED] = self._serial = order.serial
+        forwarder.is_in_request = True
         # What load set holds for every request, and what a request sets holds for that one alone.
-        kind, parcel = contextvars.copy_context().run(
-            self._answer, link, frame[frames.REQUEST.size : start], flags & frames.STREAM, frame[start:]
-        )
-        if os.getpid() != self._pid:  # The request forked, and its child has returned too.
+        reply = contextvars.copy_context().run(self._answer, order, files)
+        if forwarder.is_forked:  # The request forked, and its child has returned too.
             os._exit(0)
-        self._forwarder.flush()
-        self._forwarder.link, board[DEADLINE] = None, 0
+        forwarder.flush()
+        forwarder.is_in_request, board[DEADLINE] = False, 0
+        if files:
+            self._inbox.end_loans()
+        if self._memory.ran_out:
+            reply.kept = self._memory.kept_memory()
         self._phases.advance()
-        link.reply(kind, parcel)
-        board[FINISHED], board[STREAMING], board[TICKET] = monotonic_ns(), 0, 0
+        forwarder.tell(reply, self._files_of(reply.parcel))
+        self._finished_at = monotonic_ns()
 
-        if tenancy.ran_out and (kept := tenancy.kept_memory()):
-            board[DISMISSED] = 1
-            self._forwarder.tell(Leaking(kept))
+    def _files_of(self, parcel: Parcel | None) -> list[File]:
+        return [self._outbox.file] if type(parcel) is Block and self._outbox.file else []
 
-    def _answer(self, link: Link, method: bytes, is_stream: int, parcel: bytes) -> tuple[int, bytes]:
-        handler = None
+    def _answer(self, order: Run, files: list[File] | None) -> Reply:
+        handler, has_yielded, parcel = None, False, order.parcel
         try:
-            handler = self._handlers.get(method, is_stream)
-            result = self._run(handler, partial(link.inbox.borrow, parcel))
-            if not is_stream:
-                return frames.RESULT, self._pack(link, handler, result)
-            self._stream(link, handler, *result)
-            return frames.END, b""
+            handler = self._handlers.get(order.method, order.is_stream)
+            if isinstance(parcel, bytes):
+                result = self._run(handler, partial(pickle.loads, parcel))
+            elif files:
+                result = self._run(handler, partial(self._inbox.borrow, parcel, files[0], _ARGUMENTS))
+            else:
+                raise too_many_files("The worker, for large arguments,")
+            if not order.is_stream:
+                return Reply(self._pack(handler, result))
+            has_yielded = True
+            self._stream(handler, *result)
+            return Reply()
         except SystemExit:
             raise
         except BaseException as error:
-            self._check_device(error)
+            self._context.check(error)
             weights.explain(error)
-            if self._tenancy.is_gpu:
+            if self._memory.is_gpu:
                 advice.explain_request(error)
-            kind = frames.ERROR
+            may_divert = False
             if isinstance(error, OutOfMemory) and error.device != "cpu":
-                self._tenancy.ran_out = True
-                if handler is not None and self._may_divert(handler, has_run=error.__cause__ is not None):
-                    kind = frames.DIVERT
-            return kind, link.outbox.pack(errors.pack(error), sys.maxsize, "The error")
-
-    def _may_divert(self, handler: Handler, has_run: bool) -> bool:
-        if not self._tenancy.is_gpu or self._board[STREAMING]:  # A stream that has begun cannot move.
-            return False
-        return "out_of_memory" in handler.policy.fallback and (handler.policy.retry or not has_run)
+                self._memory.ran_out = True
+                if handler is not None and self._memory.is_gpu and not has_yielded:
+                    policy, has_run = handler.policy, error.__cause__ is not None
+                    may_divert = "out_of_memory" in policy.fallback and (policy.retry or not has_run)
+            return Reply(error=errors.pack(error), may_divert=may_divert)
 
     def _run(self, handler: Handler, read_arguments: Callable[[], Any]) -> Any:
-        tenancy = self._tenancy
-        if self._board[HAUNTED]:
-            # The worker before this one still has its memory, and this request should not fail for that.
+        memory = self._memory
+        if self._board[MUST_WAIT]:
+            # A worker that is exiting still has its memory, and this request should not fail for that.
             if handler.policy.retry:
                 with contextlib.suppress(OutOfMemory):
                     return handler.run._call_afresh(read_arguments)
             self._board[DEADLINE] = 0
-            tenancy.wait_for_room()
+            memory.wait_for_room()
             self._restart_clock()
-        if tenancy.limit is not None:
-            tenancy.apply_allowance()
-        if tenancy.is_gpu:
+        if memory.limit is not None:
+            memory.apply_allowance()
+        if memory.is_gpu:
             now = monotonic_ns()
-            if now - self._board[FINISHED] > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
+            if now - self._finished_at > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
                 self._read_at = now
-                tenancy.take_reading(now)
+                memory.take_reading(now)
         return handler.run._call_afresh(read_arguments)
 
-    def _pack(self, link: Link, handler: Handler, result: object) -> bytes:
-        self._check_device()
-        return link.outbox.pack(result, self._largest_result, handler.result_label)
+    def _pack(self, handler: Handler, result: object) -> Parcel:
+        self._context.check()
+        return self._outbox.pack(result, self._largest_result, handler.result_label)
 
-    def _stream(self, link: Link, handler: Handler, items: Iterator[Any], item: object) -> None:
-        self._board[STREAMING] = 1
-        credit = frames.STREAM_WINDOW
+    def _stream(self, handler: Handler, items: Iterator[Any], item: object) -> None:
+        self._credit = STREAM_WINDOW
         try:
             while item is not handlers.FINISHED:
-                parcel = self._pack(link, handler, item)
+                parcel = self._pack(handler, item)
                 self._board[DEADLINE] = 0  # A slow reader is no fault of the worker's.
-                link.reply(frames.ITEM, parcel)
-                more = self._await_credit(link, credit - 1)
+                self._forwarder.tell(Yielded(parcel), self._files_of(parcel))
+                is_wanted = self._await_credit()
                 self._restart_clock()
-                if more is None:
+                if not is_wanted:
                     break
-                credit, item = more, handler.advance(items)
+                item = handler.advance(items)
         finally:
+            self._credit = None
             if close := getattr(items, "close", None):
                 close()
-        self._check_device()
+        self._context.check()
 
-    def _await_credit(self, link: Link, credit: int) -> int | None:
-        while (more := link.read_credit()) is not None:
-            if credit + more:
-                return credit + more
-            poller = select.poll()
-            poller.register(link.back, select.POLLIN)
-            poller.poll()
-        return None
+    def _await_credit(self) -> bool:
+        self._credit = self._credit and self._credit - 1
+        while self._listen(0):
+            pass
+        if self._credit == 0:
+            self._board[PAUSED] = monotonic_ns()
+            while self._credit == 0:
+                self._listen(_TRIM_MS)
+            self._board[PAUSED] = 0
+        return self._credit is not None
 
     def _restart_clock(self) -> None:
-        timeout = self._board[TIMEOUT]
-        self._board[DEADLINE] = timeout and monotonic_ns() + timeout
-
-    def _check_device(self, error: BaseException | None = None) -> None:
-        """Does not return if the context has died. The supervisor then answers for the request."""
-        if verdict := self._tenancy.fault():
-            self._board[DEADLINE] = 0
-            self._forwarder.flush()
-            hint = weights.explain(error or RuntimeError(f"CUDA error: {verdict}"))
-            # The guard's own ContextLost would only advise a new process.
-            cause = (error.__cause__ or error) if isinstance(error, ContextLost) else error
-            self._forwarder.tell(Faulted(verdict, hint, None if cause is None else errors.pack(cause)))
-            while True:
-                signal.pause()
-
-    def _exit(self) -> NoReturn:
-        sys.exit(0)
+        self._board[DEADLINE] = self._timeout and monotonic_ns() + self._timeout

@@ -1,0 +1,65 @@
+"""One channel to one supervisor."""
+
+import contextlib
+import itertools
+import math
+import select
+import socket
+from typing import Any
+
+from oakum.service import protocol, status
+from oakum.service.protocol import Plan
+from oakum.service.transport.channel import Channel, File, Socket
+
+
+class Connection(Channel):
+    """Whoever takes a request out of ``requests`` has the duty to see to it."""
+
+    def __init__(self, stream: Socket, plan: Plan | None, page: status.Page | None) -> None:
+        super().__init__(stream, protocol.to_client)
+        self.page = page
+        if plan is not None:  # Or else it comes with the welcome.
+            self.plan = plan
+        self.requests: dict[int, Any] = {}
+        self.number: int | None = None
+        """What the page calls this client, once the supervisor has said."""
+        self.is_draining = self.is_lost = self.was_told_to_close = False
+        self._cell = 0
+        poller = select.poll()
+        poller.register(stream, select.POLLIN)
+        self.readable = poller.poll
+        """It takes milliseconds, and is for one thread at a time."""
+
+    def welcome(self, message: protocol.Welcome, files: list[File] | None) -> None:
+        if files:
+            self.page = status.Page(files[0])
+        self.plan, self._cell = message.plan, status.CLIENT_ROWS + 2 * message.row
+        self.number = message.client
+
+    def last_read(self) -> float:
+        """The id of the last request that the supervisor has read."""
+        return 0 if self.page is None or self.number is None else self.page.cells[self._cell]
+
+    def unread(self) -> int:
+        """How many of this client's requests are still on their way to the supervisor."""
+        last_read = self.last_read()
+        newest = itertools.takewhile(lambda each: each[0] > last_read, reversed(self.requests.copy().items()))
+        return sum(type(each.message) is protocol.Submit and not each.is_withdrawn for _, each in newest)
+
+    def running(self) -> set[int]:
+        """The ids of this client's requests that workers have."""
+        rows = () if self.page is None else self.page.running()
+        return {int(id) for client, id, *_ in rows if client == self.number}
+
+    def may_have_run(self) -> tuple[set[int], float]:
+        """For a supervisor that has died: those ids, and all up to this one, whose answers it may have held."""
+        if self.page is None:
+            return set(), math.inf if self.number else 0
+        was_behind = self.number is not None and self.page.cells[self._cell + 1]
+        return self.running(), self.last_read() if was_behind else 0
+
+    def hang_up(self) -> None:
+        """The socket closes with its last reference, so never under a thread that is sending."""
+        self.is_lost = True
+        with contextlib.suppress(OSError):
+            self.socket.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,410 @@
+"""One process's requests to one service: sending them, and waiting for them.
+
+Nothing here holds a lock while it changes shared state. Each step is one atomic operation on a dict or a
+deque, so Ctrl-C, a signal handler and a finalizer may all break in anywhere.
+"""
+
+import contextlib
+import itertools
+import math
+import select
+import socket
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from oakum.core.errors import Unavailable
+from oakum.core.locks import new_lock
+from oakum.core.spans import end_request, listeners
+from oakum.service import greeting, status
+from oakum.service.client.connection import Connection
+from oakum.service.client.deliveries import Deliveries
+from oakum.service.client.origin import Origin, Owner
+from oakum.service.client.request import BlockingRequest, Outcome, Request
+from oakum.service.client.stream import PAUSE_SECONDS, StreamRequest
+from oakum.service.protocol import Answer, Block, Blocked, Cancel, Failed, Plan, Problem, Raised, Submit
+from oakum.service.transport.blocks import INLINE, size_of
+from oakum.service.transport.channel import LARGEST_PACKET, pair
+from oakum.service.transport.inbox import Inbox
+from oakum.service.transport.outbox import Outbox
+
+_PEEK = int(socket.MSG_PEEK)
+# How often a thread that reads its own answer checks that the reader has not taken over.
+_LOOK_MS = 250
+
+
+class Session:
+    run_reader: "weakref.WeakMethod[Callable[[], None]]"
+    """Starts the thread that reads whatever no caller reads for itself."""
+
+    def __init__(self, origin: Origin) -> None:
+        self.origin, self.name = origin, origin.name
+        self.plan: Plan | None = getattr(origin, "plan", None)
+        """That of the latest service."""
+        self.connection: Connection | None = None
+        """The one that takes new requests."""
+        self.connections: dict[int, Connection] = {}
+        """By descriptor. Those to servers that are draining are here too."""
+        self.held: deque[Request] = deque()
+        """Requests that the reader is to send."""
+        self.streams: dict[StreamRequest, None] = {}
+        self.undelivered: dict[Request, None] = {}
+        self.refusal: str | None = None
+        """Why it takes no more requests."""
+        self.inbox, self.outbox, self.deliveries = Inbox(), Outbox(), Deliveries()
+        self.chores: deque[Callable[[], None]] = deque()
+        """For the reader."""
+        self.reader: int | None = None
+        self.is_reading = False
+        self.direct: BlockingRequest | None = None
+        """The request whose own thread is reading the socket. That saves waking a second thread."""
+        self.poller: select.epoll | None = None
+        self.ended = threading.Event()
+        self._wakeup: Any = None
+        self._connecting = new_lock()
+        self._ids = itertools.count(1)
+        self._label = f"The arguments of {self.name}"
+
+    # Connecting
+
+    def connect(self, seconds: float = greeting.PATIENCE) -> Connection:
+        """Raises ``NotYet`` or ``Unavailable``."""
+        if not self._connecting.acquire(timeout=seconds):
+            raise greeting.NotYet(f"The service at {self.name} did not answer in {greeting.PATIENCE:g} s.")
+        try:
+            if self.ended.is_set():
+                raise Unavailable(self.refusal)
+            if (connection := self.connection) is None:
+                connection = self.origin.connect()
+                self.start_reader()
+                assert self.poller is not None
+                self.connections[connection.socket.fileno()] = connection
+                self.poller.register(connection.socket, select.EPOLLIN)
+                self.plan, self.connection = connection.plan, connection
+            return connection
+        finally:
+            self._connecting.release()
+
+    def start_reader(self) -> None:
+        with self._connecting:
+            if self.poller is None and not self.ended.is_set():
+                poller, (self._wakeup, self.wakeups) = select.epoll(), pair()
+                poller.register(self.wakeups.fd, select.EPOLLIN)
+                self.poller = poller
+                if run := self.run_reader():
+                    run()
+
+    def wake(self) -> None:
+        with contextlib.suppress(
+            AttributeError, OSError
+        ):  # It has not started, has ended, or is due to wake.
+            self._wakeup.send(b"!")
+
+    def soon(self, chore: Callable[[], None]) -> None:
+        self.chores.append(chore)
+        self.wake()
+
+    def post(self, connection: Connection, message: Any, files: Any = ()) -> None:
+        if connection.post(message, files):
+            self.wake()
+
+    def end(self) -> None:
+        """Once nothing will be read again."""
+        self._release_files()
+        self.origin.close()
+        self.reader = None
+        self.ended.set()
+        self.fail_held()
+
+    def disinherit(self) -> None:
+        """In a forked child, to which no answer will come."""
+        problem = Problem("Unavailable", f"{self.name} was called in the parent of this process.")
+        self.refusal, self.ended = self.refusal or problem.text, threading.Event()
+        sent = [
+            request for connection in self.connections.values() for request in connection.requests.values()
+        ]
+        for connection in self.connections.values():
+            connection.socket.close()
+        self._release_files()
+        self.ended.set()
+        for request in [*sent, *self.held, *self.undelivered]:
+            request.connection = None
+            request.disinherit(Outcome(Failed(0, None, problem, False), self))
+        self.held.clear()
+
+    def _release_files(self) -> None:
+        if self.poller is not None:
+            self.poller.close()
+        self._wakeup = self.wakeups = self.connection = None  # type: ignore[assignment]
+        self.connections, self.inbox, self.outbox = {}, Inbox(), Outbox()
+
+    # Sending
+
+    def submit(self, request: Request, message: Submit, arguments: object) -> Connection | None:
+        """Packs the arguments. Returns the connection to send it on, or None if it must be held for one."""
+        request.arrived, connection = time.monotonic(), self.connection
+        if self.refusal is not None:
+            raise Unavailable(self.refusal)
+        if connection is None:
+            connection = self._connect_or_hold(message.wait)
+        largest = self.plan.queue_bytes if self.plan else math.inf
+        parcel = message.parcel = self.outbox.pack(arguments, largest, self._label)  # type: ignore[arg-type]
+        request.message = message
+        if type(parcel) is Block:
+            request.files = [self.outbox.file]  # type: ignore[list-item]
+        return connection
+
+    def send(self, request: Request, connection: Connection | None) -> None:
+        if connection is None:
+            self.hold(request)
+            return
+        id = request.message.id = next(self._ids)
+        request.connection = connection
+        connection.requests[id] = request
+        self.post(connection, request.message, request.files)
+        if connection.is_lost and connection.requests.pop(id, None):  # The reader may have missed it.
+            self.hold(request)
+
+    def send_or_refuse(self, request: Request, connection: Connection | None) -> None:
+        """Raises now if the service will not take it."""
+        if (
+            connection is None
+            or not self._may_refuse(connection, request)
+            or threading.get_ident() == self.reader
+        ):
+            self.send(request, connection)
+            return
+        receipt = request.receipt = threading.Lock()
+        receipt.acquire()
+        request.message.wants_receipt = True
+        self.give_up_reading()
+        self.send(request, connection)
+        receipt.acquire(timeout=greeting.PATIENCE)
+        outcome = request.outcome
+        if outcome is not None and type(outcome.message) is Failed and request.receipt is receipt:
+            Outcome(outcome.message, self).read()
+
+    def hold(self, request: Request) -> None:
+        self.start_reader()
+        self.held.append(request)
+        self.wake()
+        if self.ended.is_set():
+            self.fail_held()
+
+    def fail_held(self) -> None:
+        with contextlib.suppress(IndexError):
+            while True:
+                self.fail(self.held.popleft(), Problem("Unavailable", str(self.refusal)))
+
+    def withdraw(self, request: Request, *, kills: bool = False) -> None:
+        """Drops it if it has not started. Otherwise it finishes unheard, or its worker is killed."""
+        request.is_withdrawn = True
+        self.streams.pop(request, None)  # type: ignore[call-overload]
+        if (connection := request.connection) is not None:
+            self.post(connection, Cancel(request.message.id, kills))
+        elif request.outcome is None and hasattr(request, "message"):
+            self.hold(request)  # The reader frees its arguments, wherever it had got to.
+
+    def _connect_or_hold(self, wait: float | None) -> Connection | None:
+        if isinstance(self.origin, Owner) or (
+            self.held and self.patience(wait)
+        ):  # The reader is seeing to it.
+            return None
+        try:
+            return self.connect()
+        except greeting.NotYet as error:
+            if self.patience(wait):
+                return None
+            raise Unavailable(str(error)) from None
+
+    def patience(self, wait: float | None) -> float:
+        """For how long a request with that ``wait`` may be held for a server to come."""
+        wait = self.plan.rules.wait if wait is None and self.plan else wait
+        return 0 if wait is None or wait == math.inf else wait
+
+    def _may_refuse(self, connection: Connection, request: Request) -> bool:
+        if (page := connection.page) is None:
+            return False
+        plan, cells, own = connection.plan, page.cells, len(connection.requests)
+        most_bytes = (
+            cells[status.QUEUED_BYTES]
+            + self.outbox.lent_bytes
+            + own * INLINE
+            + size_of(request.message.parcel)
+        )
+        is_full = cells[status.QUEUED] + own >= plan.queue or most_bytes > plan.queue_bytes
+        return is_full or page.summary().state == "failed"
+
+    # Ending
+
+    def finish(self, request: Request, outcome: Outcome) -> None:
+        if listeners and not request.is_withdrawn and type(request.message) is Submit:
+            self.record(
+                request.message.method, request.arrived, outcome.message.device, _word_for(outcome.message)
+            )
+        self.settle(request)
+        if not request.is_withdrawn:
+            request.finish(outcome)
+
+    def settle(self, request: Request) -> None:
+        """Nothing will read its arguments again."""
+        files, request.files, request.connection = request.files, (), None
+        if files and type(parcel := getattr(request.message, "parcel", None)) is Block:
+            self.outbox.release(parcel)
+        if self.streams:
+            self.streams.pop(request, None)  # type: ignore[call-overload]
+
+    def fail(self, request: Request, problem: Problem) -> None:
+        self.finish(request, Outcome(Failed(0, problem.device, problem, False), self))
+        with contextlib.suppress(AttributeError, RuntimeError):  # It has none, or it has been released.
+            request.receipt.release()  # type: ignore[union-attr]
+
+    def record(self, method: str, arrived: float, device: str | None, outcome: str) -> None:
+        end_request(
+            ".".join(filter(None, [self.plan.name if self.plan else self.name, method])),
+            arrived,
+            device,
+            outcome,
+        )
+
+    def deliver(self, request: Request, job: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                job()
+            finally:
+                self.undelivered.pop(request, None)
+
+        self.undelivered[request] = None
+        if threading.get_ident() == self.reader:
+            self.deliveries.add(run)
+        else:
+            run()
+
+    # Waiting
+
+    def call(self, message: Submit, arguments: object) -> Any:
+        request = BlockingRequest()
+        if request.thread == self.reader or request.thread in self.deliveries.running:
+            self.refuse_to_block()
+        try:
+            connection = self.submit(request, message, arguments)
+            if connection is None or connection.requests or self.direct is not None:
+                self.send(request, connection)
+            else:
+                self._send_and_read(request, connection)
+            if request.outcome is None:
+                self.wait(request, request.is_over)
+        except BaseException:
+            self._stop_reading(request)
+            self.withdraw(request, kills=True)
+            raise
+        return request.outcome.read()  # type: ignore[union-attr]
+
+    def wait(self, request: Request, is_over: Callable[[float | None], object]) -> None:
+        """``is_over(seconds)`` waits for at most so long."""
+        if is_over(0):
+            return
+        self.refuse_to_block()
+        self.give_up_reading()
+        while not is_over(PAUSE_SECONDS if self.streams else None):
+            self._report_blocked(request, None)
+
+    async def wait_async(
+        self, request: Request, call_when_over: Callable[[Callable[[], None]], None]
+    ) -> None:
+        import asyncio
+
+        loop, over, task = asyncio.get_running_loop(), asyncio.Event(), asyncio.current_task()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(over.set)
+
+        call_when_over(wake)
+        while any(stream.reader is task and stream is not request for stream in list(self.streams)):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(PAUSE_SECONDS):
+                    await over.wait()
+                    return
+            self._report_blocked(request, task)
+        await over.wait()
+
+    def may_block(self) -> bool:
+        me = threading.get_ident()
+        return me != self.reader and me not in self.deliveries.running
+
+    def refuse_to_block(self) -> None:
+        if not self.may_block():
+            raise RuntimeError(
+                f"A callback cannot wait for {self.name}, because it runs in a thread that passes on the "
+                "answers. Use .submit(...), or hand the work to another thread."
+            )
+
+    def give_up_reading(self) -> None:
+        """For a signal handler that waits while the call which it has interrupted is reading the socket."""
+        if (direct := self.direct) is not None and direct.thread == threading.get_ident():
+            self._stop_reading(direct)
+
+    def _report_blocked(self, request: Request, task: object) -> None:
+        if (connection := request.connection) is not None:
+            own = [
+                each for each in list(self.streams) if each is not request and each.connection is connection
+            ]
+            if stuck := [each.message.id for each in own if each.is_paused and each.is_only_read_by(task)]:
+                self.post(connection, Blocked(request.message.id, stuck))
+
+    def _send_and_read(self, request: BlockingRequest, connection: Connection) -> None:
+        """It takes only its own answer off the socket, and only once that is safe, so Ctrl-C loses nothing."""
+        stream, poller = connection.socket, self.poller
+        assert poller is not None
+        if self.direct is None:
+            self.direct = request
+        # The reader sets its flag and then looks at `direct`, so the two never both go on.
+        if self.direct is not request or self.is_reading:
+            self._stop_reading(request)
+            self.send(request, connection)
+            return
+        with contextlib.suppress(OSError, ValueError):  # The connection has just ended, as `send` will find.
+            poller.modify(stream, 0)
+        self.send(request, connection)
+        while self.direct is request and not connection.is_lost:
+            if connection.readable(_LOOK_MS):
+                try:
+                    data = stream.recv(LARGEST_PACKET + 1, _PEEK)
+                except OSError:
+                    break
+                message = connection.decode(data) if data > b"\x7f" else None
+                if (
+                    type(message) is Answer
+                    and message.id == request.message.id
+                    and type(message.parcel) is bytes
+                ):
+                    self.finish(request, Outcome(message, self))
+                    connection.requests.pop(message.id, None)
+                    if self.direct is request:
+                        stream.recv(1)
+                break
+        self._stop_reading(request)
+        if self.refusal is not None:
+            self.wake()
+
+    def _stop_reading(self, request: Request) -> None:
+        if self.direct is request:
+            self.resume_reader()
+
+    def resume_reader(self) -> None:
+        for connection in list(self.connections.values()):
+            try:  # noqa: SIM105 - contextlib.suppress takes half a microsecond.
+                self.poller.modify(connection.socket, select.EPOLLIN)  # type: ignore[union-attr]
+            except (OSError, ValueError):  # It has just ended.
+                pass
+        self.direct = None
+
+
+def _word_for(message: Any) -> str:
+    if type(message) is Raised:
+        return message.error.kind
+    return message.problem.kind if type(message) is Failed else "ok"

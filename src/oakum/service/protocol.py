@@ -1,0 +1,348 @@
+"""What a service's processes say to each other. Devices are text here, such as "cuda:0".
+
+Times are seconds of the monotonic clock. The supervisor reads every message, and opens no pickle.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+CPU = "cpu"
+LONGEST_METHOD = 255
+#: How many items a stream's worker may run ahead of its reader.
+STREAM_WINDOW = 8
+
+
+class Record(msgspec.Struct, array_like=True):
+    pass
+
+
+class Message(Record, tag=True):
+    pass
+
+
+class Block(Record):
+    """Where a large value lies in its sender's arena, whose descriptor comes with the message."""
+
+    arena: int
+    offset: int
+    pickle_start: int
+    table_start: int
+    size: int
+
+
+#: A packed value. A small one is its pickle.
+Parcel = bytes | Block
+
+
+class PackedError(Record):
+    """An exception that only a client unpickles."""
+
+    pickled: bytes
+    kind: str
+    summary: str
+    traceback: str
+
+
+class Problem(Record):
+    """The makings of an error that the service itself raises. ``kind`` is the name of its class."""
+
+    kind: str
+    text: str
+    device: str | None = None
+    cause: PackedError | None = None
+
+
+class Cap(Record):
+    """At most ``count`` requests of the methods in ``group`` run on a device at once."""
+
+    group: str
+    count: int
+
+
+class Rules(Record):
+    """The part of a guard's policy that says where and when a request runs."""
+
+    wait: float | None = None
+    fallback: frozenset[str] = frozenset()
+    slots: Cap | None = None
+    cpu_slots: Cap | None = None
+    devices: frozenset[str] | None = None
+
+
+class Plan(Record):
+    """The settings that hold for every version. ``devices`` of None is the default device."""
+
+    name: str
+    identity: str
+    """Tells this service from a successor on the same socket."""
+    devices: tuple[str, ...] | str | None
+    workers: int
+    standby: int
+    cpu_workers: int
+    timeout: float | None
+    load_timeout: float | None
+    idle: float | None
+    queue: int
+    queue_bytes: int
+    rules: Rules
+    is_limited: bool
+    learns_preload: bool
+    reports_requests: bool = False
+    """Whether the owner hears of each request of other clients, for its timeline."""
+
+
+# From a client
+
+
+class Submit(Message):
+    """``timeout`` and ``wait`` of None are the service's own, and infinity is no limit."""
+
+    id: int
+    method: str
+    timeout: float | None
+    wait: float | None
+    device: str | None
+    is_stream: bool
+    wants_receipt: bool
+    parcel: Parcel
+
+
+class Cancel(Message):
+    """The request still gets a last message, after which nothing reads its arguments."""
+
+    id: int
+    kills: bool
+
+
+class Credit(Message):
+    """How many more items a stream may send. To a worker, 0 closes it."""
+
+    id: int
+    count: int
+
+
+class Release(Message):
+    """A result's block may be used again."""
+
+    block: Block
+
+
+class Blocked(Message):
+    """The thread that waits for this request is the only reader of these paused streams."""
+
+    id: int
+    streams: list[int]
+
+
+class AwaitReady(Message):
+    id: int
+    restarts: bool
+
+
+class Reload(Message):
+    """It may come with a code archive, and after that a recipe, which ``preload`` goes with."""
+
+    id: int
+    preload: tuple[str, ...] | None
+
+
+class Close(Message):
+    """From the owner. ``is_bounded`` says that an order to close ``at_once`` will follow in time."""
+
+    at_once: bool
+    is_bounded: bool
+
+
+# To a client
+
+
+class Welcome(Message):
+    """Comes with the status page. ``row`` is this client's there."""
+
+    client: int
+    row: int
+    plan: Plan
+
+
+class Receipt(Message):
+    id: int
+
+
+class Answer(Message):
+    """With no parcel it ends a stream, a cancelled request, or a wait."""
+
+    id: int
+    device: str | None
+    parcel: Parcel | None
+
+
+class Item(Message):
+    id: int
+    device: str
+    parcel: Parcel
+
+
+class Raised(Message):
+    id: int
+    device: str
+    error: PackedError
+
+
+class Failed(Message):
+    """``is_refused`` says that it has not run, and could be sent again."""
+
+    id: int
+    device: str | None
+    problem: Problem
+    is_refused: bool
+
+
+class Note(Message):
+    """Pickled output, a log record or an event. ``event`` is the event's kind."""
+
+    pickled: bytes
+    event: str | None = None
+    is_the_requests: bool = False
+
+
+class Draining(Message):
+    """The service takes no more requests, and finishes those that it has."""
+
+
+class Promoted(Message):
+    """To the owner, with the recipe and the code archive that its next supervisor must start from."""
+
+    preload: tuple[str, ...]
+
+
+class Ended(Message):
+    """To the owner, of another client's request."""
+
+    method: str
+    arrived: float
+    device: str | None
+    outcome: str
+
+
+# To and from a template
+
+
+class Step(Record):
+    """Modules to import, with these changes to the environment, and this path unless it is empty."""
+
+    variables: dict[str, str | None]
+    path: list[str]
+    modules: list[str]
+
+
+class Imports(Message):
+    steps: list[Step]
+    expected: dict[str, str | None]
+    """What the steps' variables were once ``load`` had run. The imports suit only a worker that agrees."""
+
+
+class Importing(Message):
+    """A package, or its submodules as "package.*". None says that an ``Imports`` is finished."""
+
+    package: str | None
+
+
+class Spoiled(Message):
+    reason: str
+
+
+class Fork(Message):
+    """Comes with the worker's channel, the store's socket, its board, stdout, stderr and its arena."""
+
+    device: str
+    is_fallback: bool
+    is_one_of_many: bool
+
+
+# To and from a worker
+
+
+class Run(Message):
+    serial: int
+    method: str
+    timeout: float | None
+    is_stream: bool
+    parcel: Parcel
+
+
+class Exit(Message):
+    """With ``parks`` it first copies the shared weights to the host."""
+
+    parks: bool
+
+
+class Ready(Message):
+    footprint: int
+    limit: int | None
+    imports: Imports
+    methods: dict[str, Rules]
+
+
+class Mismatch(Message):
+    """``load`` has set this variable to another value than the template imported with."""
+
+    variable: str
+
+
+class LoadFailed(Message):
+    error: PackedError
+    lacked_room: bool
+    may_pass: bool
+
+
+class Yielded(Message):
+    parcel: Parcel
+
+
+class Reply(Message):
+    """``kept`` is memory that running out has left held, for which the worker should be replaced."""
+
+    parcel: Parcel | None = None
+    error: PackedError | None = None
+    may_divert: bool = False
+    kept: int = 0
+
+
+class Faulted(Message):
+    verdict: str
+    hint: str | None
+    error: PackedError | None
+
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+def encode(record: Record) -> bytes:
+    try:
+        return _encode(record)
+    except UnicodeEncodeError:  # Text from a file name or an error may hold any bytes.
+        return _encode(_escaped(msgspec.to_builtins(record, builtin_types=(bytes,))))
+
+
+def _escaped(value: Any) -> Any:
+    if isinstance(value, str):
+        return value.encode(errors="backslashreplace").decode()
+    if isinstance(value, dict):
+        return {_escaped(key): _escaped(each) for key, each in value.items()}
+    return [_escaped(each) for each in value] if isinstance(value, list | tuple) else value
+
+
+def decoder(*kinds: type[Message]) -> Callable[[bytes], Any]:
+    return msgspec.msgpack.Decoder(functools.reduce(operator.or_, kinds)).decode
+
+
+from_client = decoder(Submit, Cancel, Credit, Release, Blocked, AwaitReady, Reload, Close)
+to_client = decoder(Welcome, Receipt, Answer, Item, Raised, Failed, Note, Draining, Promoted, Ended)
+from_template = decoder(Importing, Spoiled)
+to_template = decoder(Imports, Fork)
+from_worker = decoder(Ready, Mismatch, LoadFailed, Yielded, Reply, Faulted, Note)
+to_worker = decoder(Run, Credit, Release, Exit)

@@ -1,0 +1,117 @@
+"""Requests and workers, as the scheduler knows them. Times are in seconds."""
+
+import enum
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from oakum.service.protocol import Problem
+
+
+@dataclass(eq=False, slots=True)
+class Client:
+    requests: dict[int, "Request"] = field(default_factory=dict)
+    """Those that have not ended, by the client's own id."""
+    waiting: dict["Request", None] = field(default_factory=dict)
+    """Those in the queue. The newest is last."""
+    waiting_bytes: int = 0
+    turn: int = 0
+    """When it was last served, by the queue's count."""
+    peer: Any = None
+    """The supervisor's."""
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """It is in the queue, or with ``worker``, or has ended. ``timeout`` and ``wait`` are as in ``Submit``."""
+
+    client: Client
+    id: int
+    method: str
+    size: int
+    timeout: float | None
+    wait: float | None
+    device: str | None
+    """That of the caller's ``with`` block, or the CPU once a GPU has run out of memory."""
+    is_stream: bool
+    arrived: float
+    payload: Any = None
+    """The supervisor's."""
+
+    serial: int = 0
+    route: Any = None
+    """Set while it is in the queue."""
+    worker: "Worker | None" = None
+    sent_at: float = 0.0
+    expires: float = math.inf
+    has_overflowed: bool = False
+    """Its ``wait`` is over, and the CPU may take it too."""
+    diversion: tuple[str, str] | None = None
+    """Which GPU it has left and why, if it runs on the CPU."""
+    slot: tuple[str, str] | None = None
+    """The device and group whose cap it counts towards."""
+    is_heard: bool = True
+    """False once its outcome no longer matters: it has been cancelled or cut off, or its client has gone."""
+    last_word: Problem | None = None
+    """Why it was cut off. Its client hears that once the worker has let go of its arguments."""
+
+
+class State(enum.Enum):
+    """A worker only ever moves down this list."""
+
+    loading = "loading"
+    standby = "standby"
+    active = "active"
+    draining = "draining"
+    """It finishes its request, and takes no other."""
+    exiting = "exiting"
+    """It has been told to exit, has been killed, or is dying. It may still hold memory."""
+
+
+class Notice(NamedTuple):
+    """What a worker needs to know of the others on its device."""
+
+    allowance: int
+    """Its part of the limit in bytes, or 0 for all that the shared weights leave."""
+    must_wait: bool
+    """One that is exiting may still hold memory."""
+    is_unsettled: bool
+    """That, or one is loading, so the device's free memory says nothing about this worker."""
+
+
+@dataclass(eq=False, slots=True)
+class Worker:
+    device: str
+    pool: Any
+    since: float
+    """When it came into its state."""
+    attempt: int
+    """How many rounds of loading had failed when it was started."""
+    state: State = State.loading
+    request: Request | None = None
+    used_at: float = 0.0
+    """When its last request ended."""
+    is_stale: bool = False
+    """A restart is to replace it."""
+    has_loaded: bool = False
+    is_accounted_for: bool = False
+    """Its end is no news: it was asked for, or has been reported."""
+    kill_at: float = math.inf
+    spared_until: float = 0.0
+    """It is not killed sooner, even if it has nothing left to do."""
+    killed_at: float = math.inf
+    notice: Notice | None = None
+    process: Any = None
+    """The supervisor's."""
+
+
+class Progress(NamedTuple):
+    """What a worker's board and stderr show at one moment."""
+
+    has_started: bool
+    """Whether it has begun the request that it was last sent."""
+    deadline: float = math.inf
+    paused_at: float = math.inf
+    """Since when its stream has been waiting for the reader."""
+    stderr: str = ""
+    """Lines to end a message with."""

@@ -266,6 +266,8 @@ def shareable_page(index: int, /) -> int:
 def copy_bytes(to_device: int, to: int, from_device: int, source: int, size: int, /) -> None:
     """Copies between addresses and waits for the copy, but not for earlier work on other streams."""
 
-def address_of(buffer: object, /) -> int: ...
+def address_of(buffer: object, /) -> int:
+    """Where a contiguous buffer starts."""
+
 def announce_writes(start: int, size: int, message: str, /) -> None:
     """A segmentation fault in this range, which must stay mapped for good, first prints ``message``."""

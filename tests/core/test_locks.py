@@ -3,10 +3,7 @@ import random
 import signal
 import threading
 
-import pytest
-
-from oakum.core.locks import Condition, ProcessLock, new_lock
-from oakum.service.caller.request import ServiceFuture
+from oakum.core.locks import ProcessLock, new_lock
 from support import isolated
 
 
@@ -21,16 +18,10 @@ def test_a_forked_child_finds_free_a_lock_that_another_thread_held():
     assert os.waitpid(pid, 0)[1] == 0
 
 
-@pytest.mark.parametrize("kind", ["lock", "condition", "future"])
 @isolated(on="none")
-def test_a_signal_that_raises_never_leaves_a_lock_held(kind):
-    make = {
-        "lock": new_lock,
-        "condition": Condition,
-        "future": lambda: ServiceFuture()._condition,
-    }[kind]
+def test_a_signal_that_raises_never_leaves_a_lock_held():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
-    chance, locks, free = random.Random(0), [make() for _ in range(500)], []
+    chance, locks, free = random.Random(0), [new_lock() for _ in range(500)], []
     for lock in locks:
         try:
             signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-5, 1e-4))

@@ -44,7 +44,7 @@ def test_a_restart_just_after_a_fault_lets_the_standby_finish_its_request(limit,
         gate.await_arrivals()
         with raises(oakum.DeadlineExceeded):
             service.restart(0)
-        wait_until(lambda: not pids(service))
+        wait_until(lambda: not set(gate.arrivals()) & set(pids(service)))
         gate.open()
         try:
             assert isinstance(innocent.exception(10), type(None) if limit else oakum.OutOfMemory)

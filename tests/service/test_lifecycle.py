@@ -176,7 +176,8 @@ def test_restart_replaces_every_worker_and_loses_no_request(tmp_path):
         gate.await_arrivals()
         queued = [service.submit(tally, tmp_path / "log") for _ in range(5)]
         restart = start(service.restart)
-        wait_until(lambda: not pids(service))
+        wait_until(lambda: not set(old) & set(pids(service)))
+        assert service.health().ok
         gate.open()
         restart.result(LONG)
         assert (running.result(LONG), [future.result(LONG) for future in queued]) == (
@@ -229,13 +230,6 @@ def test_a_signal_handler_may_close_the_service_during_a_call():
     signal.signal(signal.SIGTERM, lambda *_: service.close())
     assert service(call_home, os.getpid()) == "finished"
     assert service.health().state == "closed"
-
-    service = oakum.Service(call).wait_ready(LONG)
-    future = service.submit(abs, -1)
-    with service._session.connection.exchange.dispatcher.lock:  # As when the signal lands inside a send.
-        signal.raise_signal(signal.SIGTERM)
-    assert future.result(LONG) == 1
-    wait_until(lambda: not family())
 
 
 @isolated

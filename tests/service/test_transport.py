@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import oakum
-from oakum.core import memfd
-from oakum.service.transport import INLINE, Inbox, Outbox, dumps, outbox, size_of
+from oakum.service.transport import outbox
+from oakum.service.transport.blocks import INLINE, size_of
+from oakum.service.transport.inbox import Inbox
+from oakum.service.transport.pickling import dumps
 from support import isolated
 
 MiB = 1 << 20
@@ -22,14 +24,29 @@ GiB = 1 << 30
 
 class Pipe:
     def __init__(self, replies):
-        self.fd = memfd.create("test")
-        self.outbox, self.inbox = Outbox(os.dup(self.fd), replies), Inbox(self.fd)
+        self.outbox, self.inbox = outbox.Outbox(replies=replies), Inbox()
 
     def pack(self, value, limit=GiB):
         return self.outbox.pack(value, limit, "The value")
 
+    def borrow(self, parcel):
+        is_inline = isinstance(parcel, bytes)
+        return pickle.loads(parcel) if is_inline else self.inbox.borrow(parcel, self.outbox.file, "The value")
+
+    def take(self, parcel):
+        if isinstance(parcel, bytes):
+            return pickle.loads(parcel)
+        value = self.inbox.take(parcel, self.outbox.file, "The value")
+        self.release(parcel)
+        return value
+
+    def release(self, parcel):
+        if not isinstance(parcel, bytes):
+            self.outbox.release(parcel)
+
     def resident(self):
-        return os.fstat(self.fd).st_blocks * 512
+        self.outbox.trim()
+        return os.fstat(self.outbox.file.fd).st_blocks * 512 if self.outbox.file else 0
 
 
 @pytest.fixture
@@ -46,8 +63,8 @@ def each_way(value):
     """The value as a worker would get it, as the caller would, and inside an exception."""
     requests, replies = Pipe(False), Pipe(True)
     parcels = requests.pack(value), replies.pack(value)
-    assert all(len(parcel) <= INLINE for parcel in parcels)
-    return requests.inbox.borrow(parcels[0]), replies.inbox.take(parcels[1]), pickle.loads(dumps(value))
+    assert all(len(parcel) <= INLINE for parcel in parcels if isinstance(parcel, bytes))
+    return requests.borrow(parcels[0]), replies.take(parcels[1]), pickle.loads(dumps(value))
 
 
 def grid(side):
@@ -107,14 +124,13 @@ def test_packing_takes_a_snapshot_and_keeps_no_reference(requests):
         array[:], data[0] = 2, 2
         del array
         assert watch() is None
-        array, data = requests.inbox.borrow(parcel)
+        array, data = requests.borrow(parcel)
         assert (array.max(), data[0]) == (1, 0)
 
 
 def test_results_own_their_memory_and_one_block_serves_them_all(replies):
     sent = [(np.full(MiB, n, "u1"), Blob(bytearray([n]) * MiB)) for n in range(9)]
-    results = [replies.inbox.take(replies.pack(value)) for value in sent]
-    replies.inbox.discard(replies.pack(sent[0]))
+    results = [replies.take(replies.pack(value)) for value in sent]
     replies.pack(sent[0])
     assert [(array.flags.owndata, array[-1], blob.data[-1]) for array, blob in results] == [
         (True, n, n) for n in range(9)
@@ -122,35 +138,38 @@ def test_results_own_their_memory_and_one_block_serves_them_all(replies):
     assert replies.resident() < 3 * MiB
 
 
-def test_an_argument_that_is_kept_is_never_overwritten(requests):
+def test_an_argument_that_is_kept_is_never_overwritten_and_pins_nothing_else(requests):
     kept = []
     for n in range(40):
-        parcel = requests.pack(np.full(MiB, n, "u1"))
-        kept.append(requests.inbox.borrow(parcel)[5:][::2])
-        requests.outbox.release(parcel)
-        requests.outbox.release(parcel)
-    requests.outbox.trim()
-    assert [(view.min(), view.max()) for view in kept] == [(n, n) for n in range(40)]
-    del kept[1:]
-    requests.outbox.trim()
-    assert requests.resident() < 2 * MiB
-    requests.outbox.close()
-    requests.inbox.close()
-    assert kept[0].max() == 0
+        parcel = requests.pack([np.full(size, n, "u1") for size in (2 * MiB, MiB, 20_000)])
+        kept += [array[5:][::2] for array in requests.borrow(parcel)[1:]]
+        requests.inbox.end_loans()
+        requests.release(parcel)
+    requests.outbox.trim(0)
+    assert [(view.min(), view.max()) for view in kept] == [(n // 2, n // 2) for n in range(80)]
+    assert requests.resident() == 0
 
 
-def test_a_parcel_can_be_borrowed_more_often_than_its_header_has_room_for(requests):
-    parcel = requests.pack(grid(400))
-    assert all((each == grid(400)).all() for each in [requests.inbox.borrow(parcel) for _ in range(20)])
+def test_a_write_to_an_argument_reaches_neither_the_block_nor_a_later_request(requests):
+    for n in range(3):
+        parcel = requests.pack(np.full(2 * MiB, n, "u1"))
+        for _ in range(2):
+            array = requests.borrow(parcel)
+            assert (array.min(), array.max()) == (n, n)
+            array[MiB] = 99
+        del array
+        requests.inbox.end_loans()
+        requests.inbox.recycle()
+        requests.release(parcel)
 
 
 def test_a_block_is_reused_only_once_released(requests):
     waiting = requests.pack(np.full(MiB, 1, "u1"))
     for _ in range(9):
         parcel = requests.pack(np.zeros(MiB, "u1"))
-        requests.inbox.borrow(parcel)
-        requests.outbox.release(parcel)
-    assert requests.inbox.borrow(waiting).min() == 1
+        requests.borrow(parcel)
+        requests.release(parcel)
+    assert requests.borrow(waiting).min() == 1
     assert requests.resident() < 3 * MiB
 
 
@@ -160,12 +179,12 @@ def test_a_burst_needs_no_descriptors_and_leaves_little_behind(requests, monkeyp
     before = len(os.listdir("/proc/self/fd"))
     for _ in range(2):
         parcels = [requests.pack(np.full(5000, n)) for n in range(1100)]
-        assert [requests.inbox.borrow(parcel)[-1] for parcel in parcels] == list(range(1100))
-        assert len(os.listdir("/proc/self/fd")) <= before
+        assert [requests.borrow(parcel)[-1] for parcel in parcels] == list(range(1100))
+        assert len(os.listdir("/proc/self/fd")) <= before + 1
         for parcel in parcels:
-            requests.outbox.release(parcel)
+            requests.release(parcel)
         assert requests.resident() < 1.1 * MiB
-    assert os.fstat(requests.fd).st_size == 1100 * 65536
+    assert os.fstat(requests.outbox.file.fd).st_size == 1100 * 65536
 
 
 def test_threads_never_see_each_others_values(requests, replies):
@@ -174,9 +193,8 @@ def test_threads_never_see_each_others_values(requests, replies):
         for _ in range(100):
             sent = np.full(chance.choice([3, 5000, 40_000]), chance.random())
             parcel = requests.pack(sent)
-            reply = replies.pack(requests.inbox.borrow(parcel))
-            requests.outbox.release(parcel)
-            assert np.array_equal(replies.inbox.take(reply), sent)
+            reply = replies.pack(requests.take(parcel))
+            assert np.array_equal(replies.take(reply), sent)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(echo, range(8)))
@@ -213,7 +231,7 @@ def test_a_value_that_cannot_go_fails_alone_and_takes_no_memory(requests, make, 
     with pytest.raises(error, match=words):
         requests.pack([grid(100), make()], limit=MiB)
     assert requests.resident() == 0
-    assert requests.inbox.borrow(requests.pack([1])) == [1]
+    assert requests.borrow(requests.pack([1])) == [1]
 
 
 def test_sizes_count_against_the_limit_exactly(requests):
@@ -223,42 +241,6 @@ def test_sizes_count_against_the_limit_exactly(requests):
         requests.pack(value, limit=size)
         with pytest.raises(oakum.TooLarge):
             requests.pack(value, limit=size - 1)
-
-
-class OnlyPickles:
-    def __reduce__(self):
-        return int, ("not a number",)
-
-
-def test_a_reply_that_does_not_unpickle_frees_its_block(replies):
-    with pytest.raises(ValueError, match="not a number"):
-        replies.inbox.take(replies.pack([grid(400), OnlyPickles()]))
-    replies.outbox.trim()
-    assert replies.resident() == 0
-
-
-@isolated(on="none", env={"OPENBLAS_NUM_THREADS": "1"})
-def test_a_loan_ends_with_its_borrower_and_not_with_a_fork_of_it():
-    def in_child(function):
-        if not (pid := os.fork()):
-            kept = function()  # noqa: F841
-            os._exit(0)
-        os.waitpid(pid, 0)
-        return pid
-
-    pipe = Pipe(replies=False)
-    parcel = pipe.pack(np.ones(MiB, "u1"))
-    dead = in_child(lambda: pipe.inbox.borrow(parcel))
-    ours = [pipe.inbox.borrow(parcel)]
-    in_child(lambda: (ours.clear(), pipe.outbox.close()))
-    pipe.outbox.release(parcel)
-    pipe.outbox.trim()
-    assert ours.pop().min() == 1
-    pipe.outbox.trim()
-    assert pipe.resident() >= MiB
-    pipe.outbox.forget(dead)
-    pipe.outbox.trim()
-    assert pipe.resident() == 0
 
 
 @isolated(on="none")

@@ -13,7 +13,7 @@ import pytest
 import oakum
 from oakum import _native
 from oakum.service import weights
-from oakum.service.weights import link, moving, shared_weights
+from oakum.service.weights import channel, moving, shared_weights
 from service.weights_rig import MiB, Rig, descriptors, die, never, watch_least_free
 from support import driver, isolated
 
@@ -147,7 +147,7 @@ def test_sharing_needs_little_more_than_one_copy_however_the_model_lies():
 
 @isolated(env=ONE_THREAD, memory="2GiB")
 def test_a_share_may_have_more_descriptors_than_one_message():
-    size = 2 * MiB * (link.MOST_DESCRIPTORS + 3)
+    size = 2 * MiB * (channel.MOST_DESCRIPTORS + 3)
 
     def build():
         import cupy
@@ -166,8 +166,8 @@ def test_a_share_may_have_more_descriptors_than_one_message():
                 channel.sendmsg(*arguments)
                 die()
 
-        session = weights.worker._session
-        channel, session.link.socket = session.link.socket, Dying()
+        sender = weights.worker._session.channel._channel
+        channel, sender.socket = sender.socket, Dying()
         shared_weights(build)
 
     rig = small_rig(chunk=2 * MiB)
@@ -178,7 +178,7 @@ def test_a_share_may_have_more_descriptors_than_one_message():
     assert (free(rig), descriptors()) == (at_first, files)
     for builder in (build, never):
         assert rig.run(lambda builder=builder: read(shared_weights(builder)[-4:])) == b"last"
-    assert descriptors() - files > link.MOST_DESCRIPTORS
+    assert descriptors() - files > channel.MOST_DESCRIPTORS
 
 
 @isolated(env=ONE_THREAD)

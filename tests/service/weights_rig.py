@@ -5,13 +5,13 @@ import os
 import pickle
 import select
 import signal
-import socket
 import tempfile
 import time
 import traceback
 
 import oakum
 from oakum.service import weights
+from oakum.service.transport.channel import Socket, pair
 from oakum.service.weights.store import Store
 
 MiB = 1 << 20
@@ -19,7 +19,7 @@ MiB = 1 << 20
 
 class Rig:
     def __init__(self, device="cpu"):
-        self.device, self.store = device, Store()
+        self.device, self.store, self.sockets = device, Store(), []
 
     def start(self, function):
         return Worker(self, function)
@@ -32,21 +32,24 @@ class Rig:
         deadline = time.monotonic() + timeout
         while not condition():
             assert time.monotonic() < deadline, f"Still false after {timeout} s: {condition}"
-            for channel in select.select(self.store.sockets(), [], [], 0.002)[0]:
-                self.store.serve(channel)
+            for channel in select.select(self.sockets, [], [], 0.002)[0]:
+                if not self.store.serve(channel):
+                    self.sockets.remove(channel)
 
 
 class Worker:
     def __init__(self, rig, function):
         self.rig, self.code = rig, None
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        with theirs:
+        ours, far = pair()
+        with Socket(far.detach()) as theirs:
             self._answer, self._stderr = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
             self.pid = os.fork()
             if self.pid == 0:
                 ours.close()
                 self._work(function, theirs)
         rig.store.attach(self.pid, rig.device, ours)
+        rig.sockets.append(ours)
+        self._socket = ours
 
     def _work(self, function, channel):
         code = 1
@@ -73,6 +76,7 @@ class Worker:
 
     def wait(self):
         self.rig.serve_until(self._has_ended)
+        self.rig.sockets[:] = [each for each in self.rig.sockets if each is not self._socket]
         self.rig.store.detach(self.pid)
         with self._answer, self._stderr:
             self._answer.seek(0)

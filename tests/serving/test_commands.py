@@ -16,8 +16,7 @@ from oakum.cli.app import app
 from oakum.cli.flags import read_seconds
 from oakum.cli.serve import serve
 from oakum.devices import nvml
-from oakum.service import settings
-from oakum.service.remote import usage
+from oakum.service import settings, usage
 from service import models
 from service.common import LONG, quietly
 from serving.common import CALL, command, serving, socket_path, status
@@ -43,7 +42,10 @@ def test_a_list_flag_that_is_repeated_keeps_every_value(monkeypatch):
     monkeypatch.setattr("oakum.cli.serving.run", lambda load, options, *_: given.append(options))
     for flags in (["--preload", "json", "--preload", "csv,re", "--devices", "0", "--devices", "1"], []):
         assert CliRunner().invoke(app, ["serve", CALL, "--socket", "s", *flags]).exit_code == 0
-    assert given == [{"preload": "json,csv,re", "devices": "0,1", "retry": True}, {"retry": True}]
+    assert given == [
+        {"preload": "json,csv,re", "devices": "0,1", "retry": True, "timeout": 300},
+        {"retry": True, "timeout": 300},
+    ]
 
 
 def test_the_command_tells_its_version_and_has_the_short_flag_for_help():

@@ -137,7 +137,7 @@ def test_a_client_is_unavailable_between_servers_and_goes_on_with_the_next():
                     assert {type(future.exception(LONG)) for future in queued} == {oakum.Unavailable}
                     assert os.path.exists(path)  # Stale, for the next server to replace.
                 else:
-                    wait_until(lambda: call._session.connection is None and not os.path.exists(path))
+                    wait_until(lambda: not call.health().ok and not os.path.exists(path))
                     with raises(oakum.Unavailable):
                         view(abs, -1)
                     assert server.poll() is None

@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import urllib.request
 
 import pytest
 
@@ -70,9 +71,11 @@ def test_guards_services_events_and_memory_are_reported_in_base_units():
         ("service_up", ODD_NAME): 1,
         ("service_state", ODD_NAME, "ready"): 1,
         ("service_state", ODD_NAME, "failed"): 0,
-        ("service_workers", "cuda:0", "standby", ODD_NAME): 1,
-        ("service_requests_total", "completed", ODD_NAME): 1,
-        ("service_requests_total", "failed", ODD_NAME): 1,
+        ("service_workers", "cuda:0", ODD_NAME, "standby"): 1,
+        ("service_requests_total", ODD_NAME, "completed"): 1,
+        ("service_requests_total", ODD_NAME, "failed"): 1,
+        ("service_running_seconds_count", ODD_NAME): 1,
+        ("service_queued_seconds_bucket", "+Inf", ODD_NAME): 1,
         ("service_faults_total", ODD_NAME): 1,
         ("service_up", "absent"): 0,
         ("service_faults_total", "absent"): None,
@@ -82,7 +85,7 @@ def test_guards_services_events_and_memory_are_reported_in_base_units():
         ("memory_limit_bytes", "cuda:0"): 64 << 20,
     }
     assert {key: found.get(key) for key in expected} == expected
-    assert {name for name, *_ in found} == set(prometheus._METRICS)
+    assert {name for name, *_ in found if "_seconds_" not in name} == set(prometheus._METRICS)
     with raises(TypeError, "guarded functions, services and clients"):
         prometheus.Collector(abs)
     with raises(ValueError, "Two are called 'abs'"):
@@ -111,7 +114,16 @@ def test_a_server_reports_every_clients_requests_on_loopback():
             with connection.getresponse() as answer:
                 return read(answer.read().decode())
 
-        wait_until(lambda: scrape()["service_requests_total", "completed", CALL] == 2)
+        wait_until(lambda: scrape()["service_requests_total", CALL, "completed"] == 2)
+        probes = [
+            urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://127.0.0.1:{port}/{each}"
+            )
+            for each in ("ready", "live")
+        ]
+        assert [(probe.status, probe.read(), probe.close())[:2] for probe in probes] == [
+            (200, b"ready\n")
+        ] * 2
         with open("/proc/net/tcp") as table:
             listening = [row[1] for row in map(str.split, table) if row[3] == "0A"]
         assert [each for each in listening if each.endswith(f":{port:04X}")] == [f"0100007F:{port:04X}"]

@@ -3,22 +3,22 @@
 import contextlib
 import itertools
 import os
+import resource
 import signal
 import socket
 import stat
 import threading
-import time
 
 import pytest
+from msgspec.structs import replace
 
 import oakum
-from oakum.service.remote import channel, gateway
-from oakum.service.remote.address import Listener, read_path
-from oakum.service.remote.framing import HEADER, LARGEST, MAGIC, PROTOCOL, encode
-from oakum.service.wire import adopt
+from oakum.service import greeting, protocol
+from oakum.service.address import Listener, read_path
+from oakum.service.transport.channel import Channel, pair
 from recovery.common import raises
 from service import models
-from service.common import LONG, descriptors, pids, quietly
+from service.common import LONG, descriptors, family, pids, quietly
 from serving.common import CALL, command, dial, in_fork, read_to_end, serving, socket_path
 from support import isolated
 from support.driver import wait_until
@@ -84,51 +84,52 @@ def test_another_user_is_refused_by_the_file_by_the_client_and_by_the_server():
         os.chmod(server.path, 0o666)
         assert f"belongs to user 0, and this is user {NOBODY}" in as_nobody(try_to_call)
         assert "it serves only user 0" in as_nobody(listen_in_silence)  # Without a byte having been sent.
-        assert f"belongs to user {NOBODY}" in server.log()
+        wait_until(lambda: f"belongs to user {NOBODY}" in server.log())
         assert call(abs, -1) == 1
 
 
 @isolated(on="none")
-def test_a_bad_frame_costs_only_its_connection():
-    hello = encode("call", version=oakum.__version__)
+def test_a_bad_greeting_or_message_costs_only_its_connection():
     replies = {
         b"GET / HTTP/1.1\r\n\r\n": b"does not speak",
-        HEADER.pack(MAGIC, PROTOCOL, LARGEST + 1, 0): b"the limit is",
-        HEADER.pack(MAGIC, PROTOCOL + 1, 0, 0): b"speaks protocol",
-        hello[:-1]: b"middle of a frame",
-        hello[:-1] + b"!": b"garbled frame",
-        encode("report"): b"no greeting",
-        encode("call", version="0.0.1"): b"install the same version",
-        hello + encode("report", completed=-1): b"garbled report",
-        hello + encode("report", queued="many"): b"garbled report",
-        encode("status", version=oakum.__version__, after=[{}, None, 0]): b'"state": "ready"',
+        b"oakum 0.0.1 call\n": b"install the same version",
+        f"oakum {oakum.__version__} call\n".encode(): b"no channel",
+        bytes(range(256)) * 300: b"does not speak",
     }
+    submit = protocol.Submit(1, "", None, None, None, False, False, b"")
+    garbled = [
+        b"junk",
+        b"\xc1",
+        protocol.encode(protocol.Exit(False)),
+        protocol.encode(replace(submit, wait=-1)),
+    ]
     with serving() as server, oakum.connect(server.path).wait_ready(LONG) as call:
-        wait_until(lambda: "Ready" in server.log())  # Its own link to the worker may come after a client's.
-        worker, before = call(os.getpid), len(descriptors(server.pid))
-        for frame, reply in replies.items():
+        (supervisor,) = [pid for pid, name in family(server.pid).items() if name == "oakum-super"]
+        worker, before = call(os.getpid), len(descriptors(supervisor))
+        for data, reply in replies.items():
             with dial(server.path) as stream:
-                stream.sendall(frame)
-                stream.shutdown(socket.SHUT_WR)
+                stream.sendall(data)
                 assert reply in read_to_end(stream)
-        peer, _ = channel.greet(server.path, "call")
-        with contextlib.closing(peer), adopt(os.dup(peer.descriptor)) as wire:
-            wire.sendall(b"\x04\0\0\0\0\0junk")  # To the supervisor itself.
-            assert read_to_end(wire) == b""
-        assert call(os.getpid) == worker
+        for data in garbled:
+            near, far = pair()
+            greeting.greet(server.path, greeting.CALL, [far])
+            del far
+            channel = Channel(near, protocol.to_client)
+            channel.post(protocol.Close(True, True))  # Only the owner's counts.
+            near.send(data)
+            with raises(EOFError):
+                [channel.await_message() for _ in range(2)]
+        with dial(server.path) as silent:
+            assert call(os.getpid) == worker
+            assert b"stalled" in read_to_end(silent)
         assert (call.health().completed, call.health().faults) == (2, 0)
-        wait_until(lambda: len(descriptors(server.pid)) == before)
+        wait_until(lambda: len(descriptors(supervisor)) == before)
 
 
 @isolated(on="none")
 def test_a_client_says_what_is_wrong_with_the_other_end():
-    channel.PATIENCE = 0.2
-    newer = HEADER.pack(MAGIC, PROTOCOL + 1, 0, 0)
-    answers = {
-        newer: f"speaks protocol {PROTOCOL + 1}",
-        b"HTTP/1.1 400": "does not speak",
-        b"": "did not answer",
-    }
+    greeting.PATIENCE = 0.2
+    answers = {b"no: it is too new": "too new", b"HTTP/1.1 400": "does not speak", b"": "did not answer"}
 
     def answer(data):
         with listener.socket.accept()[0] as stream:
@@ -145,49 +146,49 @@ def test_a_client_says_what_is_wrong_with_the_other_end():
 
 @isolated(on="none")
 def test_health_is_never_older_than_what_its_client_has_seen():
-    def hold_up(event):  # In the thread that hears the supervisor for the server.
-        if threading.get_ident() == service._session.connection.exchange.listener:
-            time.sleep(0.2)
-
     quietly()
-    with socket_path() as path, oakum.Service(CALL, standby=1) as service, oakum.connect(path) as call:
-        served = gateway.Gateway(service.wait_ready(LONG), Listener(path))
-        oakum.on_event(hold_up)
-        worker = call(os.getpid)
-        with raises(oakum.WorkerDied):
-            call(models.die, "kill")
-        health = call.health()
-        assert (health.completed, health.failed, health.faults, health.restarts) == (1, 1, 1, 1)
-        assert worker not in [each.pid for each in health.workers]
-        served.drain()
+    with serving("--standby", 1) as server, oakum.connect(server.path).wait_ready(LONG) as call:
+        for count in range(1, 6):
+            worker = call(os.getpid)
+            with raises(oakum.WorkerDied):
+                call(models.die, "kill")
+            health = call.health()
+            assert (health.completed, health.failed, health.faults, health.restarts) == (count,) * 4
+            assert worker not in [each.pid for each in health.workers]
 
 
 @isolated(on="none")
-def test_a_client_that_dies_or_stalls_in_a_stream_frees_its_worker():
+def test_a_client_that_dies_or_freezes_in_a_stream_frees_its_worker():
     def stream_until(number):
-        with call.stream(itertools.count) as items, raises(oakum.WorkerDied):
+        with call.stream(itertools.count) as items, raises(oakum.DeadlineExceeded, "had not been read"):
             next(items)
             os.kill(os.getpid(), number)
-            for _ in items:
-                time.sleep(0.001)
+            list(items)
         return call(os.getpid)
 
     quietly()
-    gateway.STALL_SECONDS = 1.5
-    with socket_path() as path, oakum.Service(CALL) as service, oakum.connect(path) as call:
-        served = gateway.Gateway(service.wait_ready(LONG), Listener(path))
-        (worker,) = pids(service)
-        with dial(path) as trickle:
-            trickle.sendall(MAGIC)
-            assert in_fork(lambda: stream_until(signal.SIGKILL))[1]() is None
-            pid, result = in_fork(lambda: stream_until(signal.SIGSTOP))
-            try:
-                os.waitpid(pid, os.WUNTRACED)
-                assert call.submit(os.getpid).result(LONG) == worker
-            finally:
-                os.kill(pid, signal.SIGCONT)
-            assert result() == worker
-            assert b"it stalled" in read_to_end(trickle)
-        assert served.health().restarts == 0
-        served.drain()
-        assert served.wait_drained(LONG)
+    with serving("--timeout", 1) as server, oakum.connect(server.path).wait_ready(LONG) as call:
+        (worker,) = pids(call)
+        assert in_fork(lambda: stream_until(signal.SIGKILL))[1]() is None
+        pid, result = in_fork(lambda: stream_until(signal.SIGSTOP))
+        try:
+            os.waitpid(pid, os.WUNTRACED)
+            assert call.submit(os.getpid).result(LONG) == worker
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert (result(), call.health().restarts) == (worker, 0)
+
+
+@isolated(on="none")
+def test_500_clients_fit_in_1024_descriptors_and_the_one_too_many_is_refused():
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    setup = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))"
+    with serving("--workers", 2, "--standby", 1, setup=setup) as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(oakum.connect(server.path).wait_ready(LONG))]
+        with raises(oakum.Unavailable, "no room for more", "ulimit -n"):
+            for _ in range(1024):
+                clients.append(stack.enter_context(oakum.connect(server.path)))
+                assert clients[-1](len, bytes(100_000)) == 100_000
+        assert len(clients) > 500
+        assert (clients.pop().health().ok, clients[0].restart(LONG).health().faults) == (True, 0)
+        assert [client(abs, -1) for client in clients] == [1] * len(clients)

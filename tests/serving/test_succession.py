@@ -1,4 +1,4 @@
-"""A server that is slow to start or makes way for another, and a client that was frozen."""
+"""A server that is slow to start or makes way for another."""
 
 import contextlib
 import ctypes
@@ -9,19 +9,19 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import oakum
-from oakum.service.remote import address, channel, client, gateway
-from oakum.service.remote.address import Listener
+from oakum.service import address, greeting
+from oakum.service.address import Listener
 from recovery.common import raises
 from service import models
-from service.common import LONG, kinds, named, quietly
-from serving.common import CALL, serving, socket_path
+from service.common import LONG, kinds, quietly
+from serving.common import serving, socket_path
 from support import isolated
 from support.driver import wait_until
 
 
 @isolated(on="none")
 def test_waiting_for_a_server_outlasts_one_that_is_silent_and_one_that_hangs_up():
-    channel.PATIENCE = 0.1
+    greeting.PATIENCE = 0.1
     with socket_path() as path, oakum.connect(path) as call, ThreadPoolExecutor(1) as thread:
         with contextlib.closing(Listener(path)) as listener:
             with raises(oakum.DeadlineExceeded, "did not answer"):
@@ -30,35 +30,43 @@ def test_waiting_for_a_server_outlasts_one_that_is_silent_and_one_that_hangs_up(
             listener.socket.settimeout(LONG)
             for _ in range(3):
                 listener.socket.accept()[0].close()
-        channel.PATIENCE = 3
+        greeting.PATIENCE = 3
         with serving(path=path):
             assert waiting.result(LONG)(abs, -1) == 1
 
 
 @isolated(on="none")
-def test_threads_that_connect_together_all_queue_while_the_supervisor_is_slow():
-    client.PATIENCE = 0.5
-    with socket_path() as path, oakum.Service(CALL) as service, oakum.connect(path) as call:
-        served = gateway.Gateway(service.wait_ready(LONG), Listener(path))
-        os.kill(supervisor := named("oakum-super"), signal.SIGSTOP)
-        try:
-            with ThreadPoolExecutor(4) as threads:
-                futures = list(threads.map(lambda number: call.submit(abs, -number), range(4)))
-        finally:
-            os.kill(supervisor, signal.SIGCONT)
-        assert [future.result(LONG) for future in futures] == [0, 1, 2, 3]
-        served.drain()
+def test_a_call_with_a_wait_that_has_not_begun_survives_a_handover():
+    quietly()
+    with socket_path() as path, oakum.connect(path) as call, ThreadPoolExecutor(1) as thread:
+        patient, gate = call.options(wait=LONG), models.Gate(os.path.dirname(path))
+        early = patient.submit(len, bytes(2 << 20))  # There is no server yet.
+        for ending in (signal.SIGKILL, signal.SIGTERM):
+            with serving("--drain-timeout", "50ms", path=path) as server:
+                assert early.result(LONG) == 2 << 20
+                running = patient.submit(gate.hold)
+                wait_until(running.running)
+                queued, hasty = patient.submit(len, bytes(2 << 20)), call.submit(abs, -1)
+                server.send_signal(ending)
+                server.wait(LONG)
+            assert isinstance(running.exception(LONG), oakum.WorkerDied)
+            assert isinstance(hasty.exception(LONG), oakum.Unavailable)
+            early, between = queued, thread.submit(patient, abs, -2)
+            with raises(oakum.Unavailable, "Nothing is serving"):
+                call.options(wait=0.05)(abs, -1)
+        with serving(path=path):
+            assert (early.result(LONG), between.result(LONG)) == (2 << 20, 2)
 
 
 @isolated(on="none")
-def test_a_request_is_never_passed_on_to_a_successor():
+def test_a_request_with_no_wait_is_never_passed_on_to_a_successor():
     quietly()
     with serving("--drain-timeout", "none") as old, oakum.connect(old.path).wait_ready(LONG) as call:
         gate = models.Gate(old.folder)
         running, queued = call.submit(gate.hold), call.submit(abs, -1)
         gate.await_arrivals()
         old.terminate()
-        wait_until(lambda: call._session.connection is None and not os.path.exists(old.path))
+        wait_until(lambda: not call.health().ok and not os.path.exists(old.path))
         with serving(path=old.path):
             assert call.wait_ready(LONG)(abs, -2) == 2
             old.terminate()
@@ -73,7 +81,7 @@ def test_closing_a_client_finishes_what_it_had_asked_of_an_earlier_server():
         running = call.submit(gate.hold, 7)
         gate.await_arrivals()
         old.terminate()
-        wait_until(lambda: call._session.connection is None and not os.path.exists(old.path))
+        wait_until(lambda: not call.health().ok and not os.path.exists(old.path))
         with serving(path=old.path):
             call.wait_ready(LONG)
             threading.Timer(0.2, gate.open).start()
@@ -82,15 +90,12 @@ def test_closing_a_client_finishes_what_it_had_asked_of_an_earlier_server():
 
 
 @isolated(on="none")
-def test_a_client_that_was_dropped_while_frozen_and_idle_goes_on_with_no_fault():
+def test_a_client_that_holds_the_gil_for_long_loses_nothing():
     events = quietly()
-    setup = "from oakum.service.remote import gateway; gateway.STALL_SECONDS = 0.8"
-    with serving(setup=setup) as server, oakum.connect(server.path).wait_ready(LONG) as call:
-        worker = call(os.getpid)
-        wait = f"until grep -q stalled {server.log_path}; do sleep 0.05; done"
-        ctypes.PyDLL(None).system(wait.encode())  # It keeps the GIL, as a long call into C may.
-        assert call(os.getpid) == worker
-        call.close()
+    with serving() as server, oakum.connect(server.path).wait_ready(LONG) as call:
+        futures = [call.submit(bytes, 30_000) for _ in range(200)]
+        ctypes.PyDLL(None).sleep(1)  # As a long call into C may.
+        assert [len(future.result(LONG)) for future in futures] == [30_000] * 200
     assert kinds(events) == []
 
 

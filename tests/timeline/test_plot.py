@@ -11,7 +11,6 @@ import pytest
 from typer.testing import CliRunner
 
 from oakum.cli.app import app
-from oakum.service.wire import close_all
 from oakum.timeline.parsing import COLUMNS, read_timeline
 from support import run_python
 from timeline.common import MIB, POOL
@@ -118,6 +117,6 @@ def test_wrong_input_is_refused_by_its_cause(recorded, tmp_path, monkeypatch):
     ]:
         done = plot(*arguments)
         assert (done.exit_code, message in done.output) == (2, True), done.output
-    close_all([pipe, far])
+    list(map(os.close, [pipe, far]))
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     assert "pip install 'oakum[plot]'" in plot(recorded).output

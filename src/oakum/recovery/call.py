@@ -44,6 +44,9 @@ class Job:
         self.splitter = Splitter(function, name, policy.split) if policy.split else None
         self.usual_seats: dict[Device, Seat] = {}
         """By device, once a call has had that one alone to choose from, and no cost to weigh."""
+        self.saves_arguments = policy.retry
+        self.read_arguments: Callable[[], Arguments] | None = None
+        """Gives the running call's arguments afresh, where they come from another process."""
         self.tally = Tally()
         self.fits: dict[Hashable, Fit] = {}
         self.threads = Slots(_ACALL_THREADS)
@@ -63,8 +66,6 @@ class Call(Ticket):
     span: CallSpan | None = None
     saved: arguments.Saved
     """The arguments as they were before the first attempt."""
-    read_arguments: Callable[[], Arguments] | None = None
-    """Gives them afresh, if they came from another process."""
 
     @classmethod
     def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -213,14 +214,12 @@ class Call(Ticket):
             leave(entry)
 
     def save(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> arguments.Saved:
-        if self.read_arguments is not None or not self.job.policy.retry:
-            return []
-        return arguments.save((*args, *kwargs.values()), [])
+        return arguments.save((*args, *kwargs.values()), []) if self.job.saves_arguments else []
 
     def rewind(self, saved: arguments.Saved, failure: Failure) -> bool:
         """Undoes what attempts have done to the arguments. If it cannot, the call must not run again."""
-        if self.read_arguments is not None:
-            self.args, self.kwargs = self.read_arguments()
+        if self.job.read_arguments is not None:
+            self.args, self.kwargs = self.job.read_arguments()
             self.find_batch()
         failure.spoiled = failure.spoiled or arguments.restore(saved)
         return failure.spoiled is None

@@ -47,12 +47,6 @@ class Guarded(Generic[P, R]):
 
         return await run_awaiting(Call.of(self._job, args, kwargs))  # type: ignore[no-any-return]
 
-    def _call_afresh(self, read_arguments: Callable[[], Arguments]) -> R:
-        """A call in which each attempt gets arguments of its own."""
-        call = Call.of(self._job, *read_arguments())
-        call.read_arguments = read_arguments
-        return call.run()  # type: ignore[no-any-return]
-
     def stats(self) -> GuardStats:
         """The counts so far. A method's cover all instances."""
         return self._job.tally.snapshot()
@@ -219,6 +213,11 @@ class _ClassMethod(classmethod):  # type: ignore[type-arg]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _ClassMethod, (self.__func__,)
+
+
+def read_arguments_with(guarded: Guarded[..., Any], read: Callable[[], Arguments]) -> None:
+    """Each attempt after the first then gets its arguments from ``read``, and none are saved."""
+    guarded._job.read_arguments, guarded._job.saves_arguments = read, False
 
 
 def _refuse_unless_plain(function: object, name: str) -> None:

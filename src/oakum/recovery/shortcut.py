@@ -40,7 +40,9 @@ def call_guarded(guarded: _HasJob, /, *args: Any, **kwargs: Any) -> Any:
             if not admit_if_idle(call, job.usual_seats[device]):
                 return call.run()
             tally.calls[call] = None
-            call.saved = save((*args, *kwargs.values()) if kwargs else args, []) if policy.retry else []
+            call.saved = (
+                save((*args, *kwargs.values()) if kwargs else args, []) if job.saves_arguments else []
+            )
             since, before = mark(), None
             try:
                 before = baseline(device)

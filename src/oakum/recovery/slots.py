@@ -124,10 +124,16 @@ def is_shareable(slots: Slots) -> bool:
 class _Loan:
     def __init__(self, service: str, exclusive: list[Slots]) -> None:
         self.service, self.exclusive = service, exclusive
+        self.sent: list[Slots] = []
+
+    def end(self) -> None:
+        for slots in self.sent:
+            slots._loan = lambda: None
+        self.sent = []
 
 
-def lend(sent: list[Slots], exclusive: list[Slots], service: str) -> object:
-    """They are that service's until the result is dropped. It counts them elsewhere, so none can be shared.
+def lend(sent: list[Slots], exclusive: list[Slots], service: str) -> Callable[[], None]:
+    """They are that service's until the result is called or dropped. It counts them in another process.
 
     Those that are ``exclusive`` must not be used in this process either.
     """
@@ -135,9 +141,10 @@ def lend(sent: list[Slots], exclusive: list[Slots], service: str) -> object:
         if (other := slots._loan()) or (slots._was_used and slots in exclusive):
             raise ValueError(_cannot_share(slots, service, other.service if other else "this process"))
     loan = _Loan(service, exclusive)
+    loan.sent = sent
     for slots in sent:
         slots._loan = weakref.ref(loan)
-    return loan
+    return loan.end
 
 
 def note_use(slots: Slots) -> None:

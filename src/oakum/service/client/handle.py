@@ -55,7 +55,8 @@ class Handle:
             _close(self.session, self._reader, timeout, threading.get_ident())
 
     def __del__(self) -> None:
-        if self.session is not None and self._reader is not None:
+        # By the program's last collection, all have been closed and the modules have gone.
+        if self.session is not None and self._reader is not None and self.session.refusal is None:
             _close_soon(self.session, self._reader)
 
     def _open(self, origin: Origin) -> None:

@@ -22,7 +22,7 @@ class Owner:
     """The process that made the service. It starts the supervisor, and another if that one dies."""
 
     def __init__(self, settings: Settings, listener: socket.socket | None) -> None:
-        self._loan = lend(settings.slots, settings.own_slots, settings.plan.name)
+        self._return_slots = lend(settings.slots, settings.own_slots, settings.plan.name)
         processes.reserve_standard_descriptors()
         self.plan, self.name, self._listener = settings.plan, settings.plan.name, listener
         with naming_limits(f"Starting {self.name}"):
@@ -80,7 +80,8 @@ class Owner:
         return parent
 
     def close(self) -> None:
-        for name in ("version", "_page_file", "_forks", "_far_forks", "_directory", "_loan"):
+        self._return_slots()
+        for name in ("version", "_page_file", "_forks", "_far_forks", "_directory"):
             vars(self).pop(name, None)
 
 

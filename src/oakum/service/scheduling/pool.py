@@ -136,8 +136,9 @@ class Pool:
     def kill(self, worker: Worker, now: float, *, is_accounted_for: bool = True) -> None:
         self.write_off(worker, now)
         worker.is_accounted_for |= is_accounted_for
+        worker.kill_at = math.inf
         if worker.killed_at == math.inf:
-            worker.kill_at, worker.killed_at = math.inf, now
+            worker.killed_at = now
             self._out.append(Kill(worker))
 
     def welcome(self, worker: Worker, footprint: int, limit: int | None, now: float) -> None:

@@ -90,7 +90,9 @@ class Queue:
         if request is None:
             return None
         route = request.route
-        route.clients.move_to_end(request.client)
+        for each in self.routes:
+            if request.client in each.clients:
+                each.clients.move_to_end(request.client)
         request.client.turn = next(self._turns)
         self.remove(request)
         return request, route

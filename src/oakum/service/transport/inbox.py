@@ -21,12 +21,13 @@ _Key = tuple[int, int, bool]
 
 
 class Inbox:
-    """``take`` is safe from any thread. ``borrow`` and ``end_loans`` are for one."""
+    """``take`` is safe from any thread. Loans are for one."""
 
     def __init__(self) -> None:
         # Setting up a mapping's pages takes as long as copying them, so mappings are kept for a while.
         self._mappings: dict[_Key, tuple[HostMapping, float]] = {}
         self._loans: list[tuple[_Key, HostMapping, weakref.ref[HostMapping]]] = []
+        self._returned: list[tuple[_Key, HostMapping]] = []
 
     def take(self, block: Block, file: File, what: str) -> Any:
         """A value that owns its memory."""
@@ -44,9 +45,16 @@ class Inbox:
             key, mapping, alias = self._loans[-1]
             if alias() is not None:
                 mapping.make_private()
-            elif mapping.is_unwritten():
-                self._keep(key, mapping)
+            else:
+                self._returned.append((key, mapping))
             self._loans.pop()
+
+    def recycle(self) -> None:
+        """Keeps the mappings of ended loans that were not written to. Finding out can wait for the reply."""
+        while self._returned:
+            key, mapping = self._returned.pop()
+            if mapping.is_unwritten():
+                self._keep(key, mapping)
 
     def make_loans_private(self) -> None:
         """Before a fork, from any thread. The child may read them long after the request."""

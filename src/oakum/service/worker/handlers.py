@@ -4,17 +4,21 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from oakum import frameworks
 from oakum.core.spelling import suggest
-from oakum.recovery.guard import Guarded, GuardedMethod
+from oakum.recovery.guard import Guarded, GuardedMethod, read_arguments_with
 from oakum.recovery.policy import Policy
 from oakum.service.protocol import Rules
 from oakum.service.settings import rules_of
 
 FINISHED = object()
 _MOST_LISTED = 20
+
+#: Unpickles the request's arguments, so that each attempt gets them as they were sent.
+read_arguments: ContextVar[Callable[[], Any]] = ContextVar("read_arguments")
 
 
 class Handler(NamedTuple):
@@ -114,7 +118,9 @@ class Handlers:
             )
         once = dataclasses.replace(local, cost=None, split=(), retry=False)
         advance = Guarded(_named(name, lambda items: next(items, FINISHED)), once)
-        return Handler(name, Guarded(_named(name, function), local), advance, policy, f"The result of {name}")
+        run = Guarded(_named(name, function), local)
+        read_arguments_with(run, lambda: read_arguments.get()())
+        return Handler(name, run, advance, policy, f"The result of {name}")
 
     def _check_split(self) -> None:
         names = [*self._methods, ""] if callable(self._target) else self._methods

@@ -21,7 +21,7 @@ from oakum.service.transport.pickling import dumps
 from oakum.service.worker import advice, exiting
 from oakum.service.worker.context import find_fault
 from oakum.service.worker.forwarding import Forwarder
-from oakum.service.worker.handlers import FINISHED, Handlers
+from oakum.service.worker.handlers import FINISHED, Handlers, read_arguments
 from oakum.service.worker.imports import Changes, Recorder
 from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.serving import Server
@@ -131,6 +131,7 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
 
 def _warm_up(handlers: Handlers, args: tuple[object, ...]) -> None:
     handler = handlers.get("", handlers.yields())
+    read_arguments.set(lambda: (args, {}))
     result = handler.run(*args)
     if handlers.yields():
         items, item = result

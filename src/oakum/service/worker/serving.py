@@ -104,6 +104,8 @@ class Server:
             reply.kept = self._memory.kept_memory()
         self._phases.advance()
         forwarder.tell(reply, self._files_of(reply.parcel))
+        if files:
+            self._inbox.recycle()
         self._finished_at = monotonic_ns()
 
     def _files_of(self, parcel: Parcel | None) -> list[File]:
@@ -141,11 +143,14 @@ class Server:
 
     def _run(self, handler: Handler, read_arguments: Callable[[], Any]) -> Any:
         memory = self._memory
+        handlers.read_arguments.set(read_arguments)
+        args, kwargs = read_arguments()
         if self._board[MUST_WAIT]:
             # A worker that is exiting still has its memory, and this request should not fail for that.
             if handler.policy.retry:
                 with contextlib.suppress(OutOfMemory):
-                    return handler.run._call_afresh(read_arguments)
+                    return handler.run(*args, **kwargs)
+                args, kwargs = read_arguments()
             self._board[DEADLINE] = 0
             memory.wait_for_room()
             self._restart_clock()
@@ -156,7 +161,7 @@ class Server:
             if now - self._finished_at > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
                 self._read_at = now
                 memory.take_reading(now)
-        return handler.run._call_afresh(read_arguments)
+        return handler.run(*args, **kwargs)
 
     def _pack(self, handler: Handler, result: object) -> Parcel:
         self._context.check()

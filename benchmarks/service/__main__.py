@@ -20,6 +20,7 @@ from oakum.devices.machine import describe
 CPU_ROWS = {
     "calls": ["calls.service", "calls.process_pool", "calls.loky", "calls.ray_actor"],
     "growth": ["calls.growth_of_service", "calls.growth_of_process_pool"],
+    "scaling": ["scaling.clients", "scaling.queued"],
 }
 GPU_ROWS = {
     "standby": ["gpu.new_process", "gpu.standby"],

@@ -32,6 +32,27 @@ TARGETS = [
         10,
     ),
     ("growth", "Caller's growth over 1,000,000 items, MiB", lambda f: f["service.growth_mib"], "under", 2),
+    (
+        "scaling",
+        "Supervisor's cost with 256 clients, over that with 1",
+        lambda f: f["clients_256.supervisor_us"] / f["clients_1.supervisor_us"],
+        "at most",
+        1.25,
+    ),
+    (
+        "scaling",
+        "Supervisor's cost with 10,000 queued, over that with 10",
+        lambda f: f["queued_10000.supervisor_us"] / f["queued_10.supervisor_us"],
+        "at most",
+        1.25,
+    ),
+    (
+        "standby",
+        "Failover less one request, ms",
+        lambda f: f["standby.recovery_ms"] - f["standby.request_ms"],
+        "at most",
+        3,
+    ),
     ("standby", "Error to next answer with a standby, ms", lambda f: f["standby.recovery_ms"], "under", 10),
     ("standby", "That, times faster than a new process", _speed_up("standby.recovery_ms"), "at least", 500),
     (

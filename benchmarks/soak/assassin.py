@@ -18,16 +18,16 @@ _GONE = (IndexError, psutil.NoSuchProcess, ProcessLookupError)
 class Assassin:
     """It waits for the service to be whole after each blow, since loads that keep failing rightly fail it."""
 
-    def __init__(self, stage, name, service, restart):
+    def __init__(self, stage, name, service):
         self._audit, self._patience = stage.audit, stage.patience
-        self._name, self._service, self._restart = name, service, restart
+        self._name, self._service = name, service
         self._killed = set()
         self._leaderless = Spell()
         self._leader = None
 
     def scenes(self):
         one = [self.active, self.standby, self.loading, self.template, self.supervisor]
-        return [*one, self.restart, self.volley]
+        return [*one, self.restart, self.reload, self.volley]
 
     def excuse(self):
         """Killing a worker explains one ``WorkerDied``, which must name its pid."""
@@ -76,14 +76,13 @@ class Assassin:
             self._kill("supervisor", self._supervisor)
 
     def restart(self, chance):
-        before = {worker.pid for worker in self._service.health().workers}
-        self._restart()
-        self._audit.require(
-            wait_until(lambda: before.isdisjoint(self._pids()), self._patience),
-            f"A restart of {self._name} kept some of {before}.",
-        )
-        self._service.wait_ready(self._patience)
-        self._audit.fault(f"{self._name}.restart")
+        self._replace_workers("restart", self._service.restart)
+
+    def reload(self, chance):
+        version = self._service.health().version
+        self._replace_workers("reload", self._service.reload)
+        health = self._service.health()
+        self._audit.require(health.version == version + 1, f"Version {version} was followed by {health}.")
 
     def volley(self, chance):
         """The second blow lands while the service is recovering from the first."""
@@ -98,6 +97,16 @@ class Assassin:
         """Any child of the supervisor, whatever it is doing."""
         with contextlib.suppress(*_GONE):
             self._strike(chance.choice(self._supervisor().children()))
+
+    def _replace_workers(self, name, replace):
+        before = set(self._pids())
+        replace(timeout=self._patience)
+        self._audit.require(
+            wait_until(lambda: before.isdisjoint(self._pids()), self._patience),
+            f"A {name} of {self._name} kept some of {before}.",
+        )
+        self._service.wait_ready(self._patience)
+        self._audit.fault(f"{self._name}.{name}")
 
     def _kill(self, role, find):
         def attempt():

@@ -23,7 +23,7 @@ def tolerances():
         "gpu_memory": 0 if is_simulated() else 8 * MIB,
         "pool_memory": 0,
         "host_memory": 24 * MIB,
-        "shared_memory": 96 * MIB,  # Idle message blocks, which are trimmed only after five quiet seconds.
+        "shared_memory": 96 * MIB,  # Idle message blocks, which are trimmed only after two seconds.
         "descriptors": 0,
         "threads": 4,  # A process has one more while it is holding back lines of its log.
         "processes": 0,

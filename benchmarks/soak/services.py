@@ -3,7 +3,6 @@
 import math
 import os
 import random
-import signal
 import subprocess
 import sys
 import threading
@@ -41,9 +40,9 @@ def _settings(stage, engine):
 class _Embattled(Part):
     """Meets every fault, and sleeps at each checkpoint."""
 
-    def __init__(self, stage, service, limit, restart):
+    def __init__(self, stage, service, limit):
         self._stage, self._service, self._limit = stage, service, limit
-        self._assassin = Assassin(stage, self.name, service, restart)
+        self._assassin = Assassin(stage, self.name, service)
         self._traffic = self._traffic_through(service)
         self._is_open = threading.Event()
         self._is_open.set()
@@ -126,7 +125,7 @@ class Local(_Embattled):
         settings = _settings(stage, engine)
         load = partial(model.Model, stage.log.path, engine)
         service = oakum.Service(load, devices="all", warmup=(_WARM_UP,), **settings)
-        super().__init__(stage, service, settings["limit"], partial(service.restart, stage.patience))
+        super().__init__(stage, service, settings["limit"])
 
 
 class Served(_Embattled):
@@ -146,15 +145,19 @@ class Served(_Embattled):
                 stdout=output,
                 stderr=output,
             )
-        restart = partial(self._server.send_signal, signal.SIGHUP)
-        super().__init__(stage, oakum.connect(path), settings["limit"], restart)
+        super().__init__(stage, oakum.connect(path), settings["limit"])
         self._path = path
+        self._others = [oakum.connect(path) for _ in range(2)]
 
     def _callers(self):
-        return super()._callers() | {"visitors": ([self._visit], 0.1)}
+        others = {
+            f"client {number}": (traffic.honest() + traffic.harmless(), 0.01)
+            for number, traffic in enumerate(map(self._traffic_through, self._others), 2)
+        }
+        return super()._callers() | others | {"visitors": ([self._visit], 0.1)}
 
     def _visit(self, chance):
-        """A client of its own, which competes with the lasting one for the workers, and then leaves."""
+        """A client of its own, which competes with the lasting ones for the workers, and then leaves."""
         with oakum.connect(self._path) as client:
             traffic = self._traffic_through(client)
             for scene in chance.choices([*traffic.honest(), *traffic.harmless(), traffic.frame], k=12):
@@ -162,6 +165,8 @@ class Served(_Embattled):
 
     def close(self):
         super().close()
+        for client in self._others:
+            client.close(self._stage.patience)
         self._server.terminate()
         try:
             status = self._server.wait(self._stage.patience)

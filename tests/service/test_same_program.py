@@ -383,3 +383,26 @@ def test_jax_and_onnx_runtime_are_pointed_at_each_workers_own_gpu():
         for index in (0, 1):
             with oakum.gpu(index):
                 assert service(choices) == (str(index), [str(index), "5"])
+
+
+@pytest.mark.parametrize("library", ["numpy.random", "torch"])
+def test_a_service_can_be_made_while_another_thread_imports_a_library(library, tmp_path):
+    code = f"""
+        import importlib, sys, threading
+
+        class Pause:
+            def find_spec(self, name, *_):
+                if name.startswith("{library}.") and not begun.is_set():
+                    begun.set()
+                    made.wait(1)  # If the service waits for the import, as it should, this runs out.
+
+        begun, made = threading.Event(), threading.Event()
+        sys.meta_path.insert(0, Pause())
+        importer = threading.Thread(target=importlib.import_module, args=["{library}"])
+        importer.start()
+        begun.wait()
+        with oakum.Service(lambda device: abs, preload=[]) as service:
+            made.set()
+            print(service(-3))
+    """
+    assert script(code, tmp_path) == ["3"]

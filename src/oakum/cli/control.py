@@ -18,7 +18,7 @@ Timeout = Annotated[
 
 
 def reload(socket: Socket, timeout: Timeout = "none") -> None:
-    """Have an `oakum serve` load the code and weights that are on disk now. If they fail, the old ones go on."""
+    """Have an `oakum serve` load the code and weights now on disk. If they fail, the old ones go on."""
     _order("reload", socket, lambda client: client.reload(read_seconds("timeout", timeout)))
 
 

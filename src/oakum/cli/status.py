@@ -94,7 +94,8 @@ def _describe(found: Status) -> RenderableType:
     oldest = [] if age is None else [f"the oldest has run for {_duration(age)}"]
     sections = {
         "Service": [
-            f"{found['name']}, version {found['version']}, pid {found['pid']}, up {_duration(found['uptime'])}"
+            f"{found['name']}, version {found['version']}, pid {found['pid']}, "
+            f"up {_duration(found['uptime'])}"
         ],
         "State": [found["state"]],
         "Workers": [_worker(worker) for worker in found["workers"]],

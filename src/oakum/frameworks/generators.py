@@ -9,7 +9,7 @@ import sys
 from functools import partial
 from typing import Any
 
-from oakum.frameworks.imports import when_imported
+from oakum.frameworks.imports import imported, when_imported
 
 #: By module, for those that have been seeded.
 States = dict[str, bytes]
@@ -25,13 +25,13 @@ _is_loading = True
 
 def read() -> States:
     states: States = {}
-    if random := sys.modules.get("numpy.random"):
+    if random := imported("numpy.random"):
         bits = random.get_bit_generator()
         if bits.seed_seq is None or bits is _numpy_carried:
             states["numpy.random"] = pickle.dumps(
                 (bits is _numpy_carried and bits.seed_seq is not None, bits.state)
             )
-    generator = getattr(sys.modules.get("torch"), "default_generator", None)
+    generator = getattr(imported("torch"), "default_generator", None)
     seed = generator and generator.initial_seed()
     if generator and isinstance(seed, int) and not (seed & ~_CARRIED) >> _SEED_BITS:
         states["torch"] = pickle.dumps((seed, bytes(generator.get_state().tolist())))
@@ -40,9 +40,9 @@ def read() -> States:
 
 def begin_loading(states: States) -> None:
     """In a new worker, which would otherwise draw the same numbers as every other fork of its template."""
-    if random := sys.modules.get("numpy.random"):
+    if random := imported("numpy.random"):
         random.set_bit_generator(random.MT19937())
-    if torch := sys.modules.get("torch"):
+    if torch := imported("torch"):
         torch.default_generator.seed()
     for name, state in states.items():
         when_imported(name, partial(_RESTORERS[name], state, is_carried=True))
@@ -57,10 +57,10 @@ def restore(states: States) -> None:
 def end_loading() -> None:
     global _is_loading
     _is_loading = False
-    random = sys.modules.get("numpy.random")
+    random = imported("numpy.random")
     if random and random.get_bit_generator() is _numpy_carried and _numpy_carried.seed_seq is not None:
         random.set_bit_generator(random.MT19937())
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     if (
         torch
         and isinstance(seed := torch.default_generator.initial_seed(), int)

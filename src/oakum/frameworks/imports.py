@@ -10,10 +10,15 @@ from typing import Any
 Action = Callable[[ModuleType], None]
 
 
+def imported(name: str) -> Any:
+    """The module, or None if nobody has imported it. It waits for an import that another thread has begun."""
+    return None if sys.modules.get(name) is None else importlib.import_module(name)
+
+
 def when_imported(name: str, action: Action) -> None:
     """Runs ``action(module)`` now if the module is imported, else as the last step of its import."""
-    if sys.modules.get(name) is not None:
-        action(importlib.import_module(name))  # This waits for an import that another thread has begun.
+    if (module := imported(name)) is not None:
+        action(module)
         return
     _watcher.actions.setdefault(name, []).append(action)
     if _watcher not in sys.meta_path:

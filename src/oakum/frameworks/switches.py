@@ -8,7 +8,7 @@ from types import ModuleType
 from typing import Any
 
 from oakum.frameworks.adapter import Switch
-from oakum.frameworks.imports import when_imported
+from oakum.frameworks.imports import imported, when_imported
 from oakum.frameworks.jax import JAX
 from oakum.frameworks.numpy import NUMPY
 from oakum.frameworks.torch import TORCH
@@ -40,7 +40,7 @@ def read() -> Switches:
     """Those of the modules that have been imported. It imports nothing, and starts no GPU."""
     found: Switches = {}
     for name, table in _TABLES.items():
-        if (module := sys.modules.get(name)) is not None:
+        if (module := imported(name)) is not None:
             values = {each: _get(switch) for each, switch in table(module).items()}
             found[name] = {each: value for each, value in values.items() if value is not _UNREADABLE}
     return found

@@ -155,6 +155,6 @@ def note_use(slots: Slots) -> None:
 
 def _cannot_share(slots: Slots, service: str, other: str) -> str:
     return (
-        f"{slots!r} cannot be shared between the service {service} and {other}, because each counts its slots "
-        "by itself. Give each a number, or serve both from one load."
+        f"{slots!r} cannot be shared between the service {service} and {other}, because each counts its "
+        "slots by itself. Give each a number, or serve both from one load."
     )

@@ -1,7 +1,7 @@
 """The first words on the socket of ``oakum serve``. They are plain text, so any two versions can say why not.
 
 A client sends ``oakum VERSION call`` with its end of a channel, or ``oakum VERSION status``. The supervisor
-answers ``ok``, with the status page for the second, or else ``no: REASON`` or ``later: REASON``, and hangs up.
+answers ``ok``, with the status page for the second, or ``no: REASON`` or ``later: REASON``, and hangs up.
 """
 
 import contextlib

@@ -107,7 +107,7 @@ def let_forks_be_terminated() -> None:
 
 
 def activity(pid: int) -> object:
-    """Something that stays the same while the process is asleep or stopped. None while it runs, or reads a disk."""
+    """A value that stays the same while the process sleeps or is stopped. None while it works."""
     with open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
     return None if fields[0] in (b"R", b"D") else fields[11:15]

@@ -1,9 +1,10 @@
 """A process's end of a service. ``Service``, its forks and ``connect`` differ only in their origin.
 
 service, remote   what users hold: Service, and what connect returns
-view              the ways to call
+view, control     the ways to call; waiting, restarting, closing and health
 handle            ties a session's life to those
-session           this process's requests, and the thread that reads their answers
+session           this process's requests: sending them, and waiting for them
+reader            the thread that reads answers, and replaces a connection that has gone
 origin            where a session's connection comes from
 connection        one channel to one supervisor
 request, stream   waiting for an outcome

@@ -52,7 +52,7 @@ class Connection(Channel):
         return {int(id) for client, id, *_ in rows if client == self.number}
 
     def may_have_run(self) -> tuple[set[int], float]:
-        """For a supervisor that has died: those ids, and all up to this one, whose answers it may have held."""
+        """Once the supervisor has died: the ids, and all ids up to a last one, that may have run."""
         if self.page is None:
             return set(), math.inf if self.number else 0
         was_behind = self.number is not None and self.page.cells[self._cell + 1]

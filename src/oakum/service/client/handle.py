@@ -24,7 +24,7 @@ class Handle:
     """A service or a client, its views and its streams refer to this, and the session's thread does not."""
 
     def __init__(self, name: str, make_origin: Callable[[], Origin]) -> None:
-        """Nothing starts until ``start``, since a service's own workers may import the module that made it."""
+        """Nothing starts until ``start``, since workers may import the module that made their service."""
         self.name, self._make_origin = name, make_origin
         self.session: Session | None = None
         self.is_closed = False

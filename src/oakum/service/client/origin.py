@@ -60,7 +60,7 @@ class Owner:
             self._supervisor.kill()
 
     def reap(self) -> str:
-        """Waits for a supervisor that has hung up, ends what its workers had started, and says how it ended."""
+        """Waits for a supervisor that has hung up, ends what its workers started, and says how it ended."""
         supervisor, self._supervisor = self._supervisor, None
         code = 0 if supervisor is None else supervisor.wait()
         for pid in filter(None, self.page.summary().pids) if code else ():

@@ -36,7 +36,7 @@ class Service(Controls):
     ``workers``, ``standby``: processes for each device. A standby is loaded, and takes over at once.
     ``timeout``, ``load_timeout``: seconds that a request, or ``load``, may run before its worker is killed.
     ``idle``: quiet seconds after which the service leaves the GPU, until the next request.
-    ``queue``, ``queue_bytes``: how much may wait, from all clients. ``queue_bytes`` also bounds each argument list and result.
+    ``queue``, ``queue_bytes``: how much may wait, from all clients. No call or result may be larger.
     ``cpu_load``: the loader for workers on the CPU, if it is not ``load``.
     ``preload``: modules to import once, before workers are forked. By default the frameworks in use.
     ``warmup``: a tuple of arguments that each worker runs before it counts as ready.

@@ -357,7 +357,7 @@ class Session:
                 self.post(connection, Blocked(request.message.id, stuck))
 
     def _send_and_read(self, request: BlockingRequest, connection: Connection) -> None:
-        """It takes only its own answer off the socket, and only once that is safe, so Ctrl-C loses nothing."""
+        """It takes only its own answer off the socket, once that is safe, so Ctrl-C loses nothing."""
         stream, poller = connection.socket, self.poller
         assert poller is not None
         if self.direct is None:

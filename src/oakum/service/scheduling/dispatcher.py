@@ -205,8 +205,9 @@ class Dispatcher:
     def _waited_too_long(self, request: Request, route: Route) -> Problem:
         is_loading = not any(self._versions.current.pools[device].serving for device in route.devices)
         why = "no worker had finished loading" if is_loading else "every worker was busy"
+        wait = round(request.expires - request.arrived, 6)
         return Problem(
             "Busy",
-            f"{self._plan.name} did not run the request: {why} for wait={round(request.expires - request.arrived, 6):g} s. "
+            f"{self._plan.name} did not run the request: {why} for wait={wait:g} s. "
             'Allow more workers or a longer wait, or pass fallback={"busy"} to overflow to the CPU.',
         )

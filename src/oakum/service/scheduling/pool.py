@@ -312,9 +312,10 @@ class Pool:
         return Problem(
             "Unavailable",
             f"The limit of {format_size(budget.limit)} on {self.device} has room for "
-            f"{budget.places(self.shared_bytes)} of {self._plan.name}'s {self.size + self.spares} workers and "
-            f"standbys: each needs {format_size(budget.footprint)}, beside {format_size(self.shared_bytes)} of "
-            "shared weights. Raise limit, lower workers or standby, or build the model inside shared_weights.",
+            f"{budget.places(self.shared_bytes)} of {self._plan.name}'s {self.size + self.spares} workers "
+            f"and standbys: each needs {format_size(budget.footprint)}, beside "
+            f"{format_size(self.shared_bytes)} of shared weights. Raise limit, lower workers or standby, or "
+            "build the model inside shared_weights.",
             self.device,
         )
 

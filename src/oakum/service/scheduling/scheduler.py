@@ -78,8 +78,8 @@ class Scheduler:
         """The thread that waits for ``request`` is the only reader of those paused streams."""
         if self.dispatcher.can_run_only_after(request, streams):
             text = (
-                f"This call to {self._plan.name} would wait for ever: it needs a worker that is held by a stream "
-                "which only this thread reads. Finish or close the stream first, or allow more workers."
+                f"This call to {self._plan.name} would wait for ever: it needs a worker that is held by a "
+                "stream which only this thread reads. Finish or close the stream first, or add a worker."
             )
             self.dispatcher.fail(request, Problem("RuntimeError", text))
 
@@ -263,8 +263,9 @@ class Scheduler:
             self._lose(worker, problem, "deadline_exceeded", {"timeout": timeout}, now, has_started=True)
         elif request.is_heard and now >= progress.paused_at + self._longest_pause(worker, timeout):
             text = (
-                f"A stream of {name} was closed, because it had not been read for {now - progress.paused_at:.1f} s "
-                "and its worker was needed. Read it sooner, close it, or raise timeout."
+                f"A stream of {name} was closed, because it had not been read for "
+                f"{now - progress.paused_at:.1f} s and its worker was needed. Read it sooner, close it, or "
+                "raise timeout."
             )
             request.is_heard, request.last_word = False, Problem("DeadlineExceeded", text, device)
             self.actions.append(CloseStream(worker, request))

@@ -68,7 +68,10 @@ class Access:
         # Each may need a second descriptor, for its large arguments.
         most = min(status.MOST_CLIENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
         if files is None or self._count() >= most or is_scarce(files[0].fd):
-            return f"it has {self._count()} clients, and no room for more; keep one for each process, or raise `ulimit -n`"
+            return (
+                f"it has {self._count()} clients, and no room for more; keep one for each process, or raise "
+                "`ulimit -n`"
+            )
         return None
 
     def _admit_fork(self) -> None:

@@ -81,7 +81,7 @@ class Clients:
             self._cells[peer.cell + 1] = 1
 
     def announce(self, note: Record) -> None:
-        """To all. Each hears it before its next answer, and the rest once more urgent things have been done."""
+        """Each client gets it before its next answer, or else at ``finish_announcing``."""
         self._announcements.append(note)
 
     def finish_announcing(self) -> None:

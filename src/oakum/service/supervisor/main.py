@@ -24,7 +24,7 @@ from oakum.service.supervisor.workers import Workers
 from oakum.service.transport.blocks import too_many_files
 from oakum.service.transport.channel import File, Socket
 
-# Once there is nothing left to do: for processes that cannot be killed, and for clients to read their answers.
+# How long an exit waits for processes that cannot be killed, and for clients to read their answers.
 _LONGEST_EXIT = 30.0
 _LAST_WORDS_SECONDS = 2.0
 
@@ -193,7 +193,7 @@ class Supervisor:
                     self._clients.finish_announcing()
 
     def _act_on_changes(self, batch: list[actions.Action]) -> None:
-        """The page changes first, so that whoever hears of a fault already sees which worker has taken over."""
+        """The page changes first, so that whoever hears of a fault sees which worker has taken over."""
         self._published = self._scheduler.changes
         for action in batch:
             self._note(action)

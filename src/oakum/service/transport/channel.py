@@ -79,7 +79,7 @@ class Channel:
         self._parts: list[bytes] = []
 
     def post(self, message: Record, files: Sequence[File] = ()) -> bool:
-        """Never waits. Returns whether some is left for ``flush``. Threads must take turns at long messages."""
+        """Never waits. Returns whether some is left for ``flush``. Long messages need one sender."""
         data = encode(message)
         if len(data) > LARGEST_PACKET:
             *others, last = (data[at : at + LARGEST_PACKET] for at in range(0, len(data), LARGEST_PACKET))

@@ -40,7 +40,7 @@ class Inbox:
             return self._unpickle(block, file, lends=True)
 
     def end_loans(self) -> None:
-        """Each borrowed array that is still alive gets its own memory, so that the block can be used again."""
+        """Each borrowed array that is still alive gets its own memory, so the block can be reused."""
         while self._loans:
             key, mapping, alias = self._loans[-1]
             if alias() is not None:

@@ -390,18 +390,18 @@ def test_a_service_can_be_made_while_another_thread_imports_a_library(library, t
     code = f"""
         import importlib, sys, threading
 
-        class Pause:
-            def find_spec(self, name, *_):
-                if name.startswith("{library}.") and not begun.is_set():
-                    begun.set()
-                    made.wait(1)  # If the service waits for the import, as it should, this runs out.
+        def pause(event, details):
+            if event == "import" and details[0].startswith("{library}.") and not begun.is_set():
+                begun.set()
+                made.wait(1)  # If the service waits for the import, as it should, this runs out.
 
         begun, made = threading.Event(), threading.Event()
-        sys.meta_path.insert(0, Pause())
+        Service = oakum.Service
+        sys.addaudithook(pause)
         importer = threading.Thread(target=importlib.import_module, args=["{library}"])
         importer.start()
         begun.wait()
-        with oakum.Service(lambda device: abs, preload=[]) as service:
+        with Service(lambda device: abs, preload=[]) as service:
             made.set()
             print(service(-3))
     """

@@ -10,27 +10,30 @@ import sys
 import threading
 from contextlib import AbstractContextManager
 from contextvars import ContextVar, Token
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from oakum._native import CPU, bind_thread, restore_thread
 from oakum.core.errors import InUse
 from oakum.frameworks import follow, relies_on_a_context
 from oakum.memory.parking import sleepers, wake
 
-if TYPE_CHECKING:
-    from oakum.devices.device import Device
 
-choice: ContextVar[Device | None] = ContextVar("oakum.device", default=None)
-chosen = choice.get
+class HasOrdinal(Protocol):
+    """What the modules below ``Device`` need of one."""
+
+    _ordinal: int
+
+
+choice: ContextVar[Any] = ContextVar("oakum.device", default=None)
 
 Binding = tuple[object, AbstractContextManager[object] | None]
-Entry = tuple[Token["Device | None"], object, AbstractContextManager[object] | None]
+Entry = tuple[Token[Any], object, AbstractContextManager[object] | None]
 
 #: With one GPU no framework can be on the wrong one, which saves asking them.
 several_gpus = False
 
 
-def enter(device: Device) -> Entry:
+def enter(device: HasOrdinal) -> Entry:
     """Chooses a usable device, and wakes it, for synchronous code that calls ``leave`` in turn."""
     if sleepers and device._ordinal in sleepers:
         wake(device._ordinal, "guarded_call")
@@ -48,7 +51,7 @@ def leave(entry: Entry) -> None:
         _unbind((undo, follower))
 
 
-def _follow(device: Device, undo: object) -> AbstractContextManager[object] | None:
+def _follow(device: HasOrdinal, undo: object) -> AbstractContextManager[object] | None:
     try:
         follower = None if device._ordinal == CPU else follow(device._ordinal)
         if follower is not None:
@@ -59,7 +62,7 @@ def _follow(device: Device, undo: object) -> AbstractContextManager[object] | No
     return follower
 
 
-def _bind(device: Device) -> Binding:
+def _bind(device: HasOrdinal) -> Binding:
     undo = bind_thread(device._ordinal)
     return undo, _follow(device, undo) if several_gpus else None
 
@@ -78,7 +81,7 @@ class _Hold:
 
     __slots__ = ("binding", "device", "is_block", "task", "token")
 
-    def __init__(self, device: Device, task: Any, is_block: bool) -> None:
+    def __init__(self, device: HasOrdinal, task: Any, is_block: bool) -> None:
         self.device, self.task, self.is_block = device, task, is_block
         self.binding = _bind(device)
         self.token = choice.set(device)
@@ -92,13 +95,13 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-def open_block(device: Device) -> None:
+def open_block(device: HasOrdinal) -> None:
     task = _running_task()
     _refuse_a_clash(device, task)
     _thread.holds.append(_Hold(device, task, is_block=True))
 
 
-def close_block(device: Device) -> None:
+def close_block(device: HasOrdinal) -> None:
     holds, task = _thread.holds, _running_task()
     places = (at for at in reversed(range(len(holds))) if holds[at].is_block and holds[at].device is device)
     # A generator's block may be closed by another task than the one that opened it.
@@ -117,7 +120,7 @@ def close_block(device: Device) -> None:
         choice.reset(block.token)
 
 
-def hold_from_now_on(device: Device) -> None:
+def hold_from_now_on(device: HasOrdinal) -> None:
     """Chooses until the thread or the task ends, or a block that is already open does."""
     holds, task = _thread.holds, _running_task()
     _refuse_a_clash(device, task)
@@ -152,7 +155,7 @@ def _release(hold: _Hold) -> None:
         other.binding = _bind(other.device)
 
 
-def _refuse_a_clash(device: Device, task: object) -> None:
+def _refuse_a_clash(device: HasOrdinal, task: object) -> None:
     if task is None or device._ordinal == CPU:
         return
     for hold in _thread.holds:

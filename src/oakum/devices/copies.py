@@ -8,14 +8,12 @@ import os
 import threading
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from oakum.core.locks import new_lock
 from oakum.devices import choice
+from oakum.devices.choice import HasOrdinal
 from oakum.memory import caches
-
-if TYPE_CHECKING:
-    from oakum.devices.device import Device
 
 T = TypeVar("T")
 
@@ -38,13 +36,13 @@ class _Copy(Generic[T]):
 class Copies(Generic[T]):
     """What ``build`` has returned for each device."""
 
-    def __init__(self, build: Callable[[Device], T], name: str) -> None:
+    def __init__(self, build: Callable[[Any], T], name: str) -> None:
         self.name = name
         self._build = build
-        self._by_device: dict[Device, _Copy[T]] = {}
+        self._by_device: dict[HasOrdinal, _Copy[T]] = {}
         _registry[mark()] = self
 
-    def on(self, device: Device) -> T:
+    def on(self, device: HasOrdinal) -> T:
         copy = self._by_device.get(device) or self._by_device.setdefault(device, _Copy())
         thread = threading.get_ident()
         if not copy.built_at:
@@ -52,7 +50,7 @@ class Copies(Generic[T]):
         copy.used_at[thread] = mark()
         return copy.value
 
-    def _fill(self, copy: _Copy[T], device: Device, thread: int) -> None:
+    def _fill(self, copy: _Copy[T], device: HasOrdinal, thread: int) -> None:
         if copy.builder == thread:
             raise RecursionError(f"{self.name} asked for its own object on {device} while building it.")
         with copy.lock:
@@ -76,47 +74,47 @@ class Copies(Generic[T]):
 
 
 _registry: weakref.WeakValueDictionary[int, Copies] = weakref.WeakValueDictionary()  # type: ignore[type-arg]
-_ever_used: set[Device] = set()
+_ever_used: set[HasOrdinal] = set()
 
 
 def _all() -> list[Copies[object]]:
     return [copies for reference in _registry.valuerefs() if (copies := reference()) is not None]
 
 
-def _used_since(since: int, device: Device) -> dict[Copies[object], _Copy[object]]:
+def _used_since(since: int, device: HasOrdinal) -> dict[Copies[object], _Copy[object]]:
     thread = threading.get_ident()
     found = {copies: copies._by_device.get(device) for copies in _all()}
     return {copies: copy for copies, copy in found.items() if copy and copy.used_at.get(thread, 0) > since}
 
 
-def used_since(since: int, device: Device) -> list[str]:
+def used_since(since: int, device: HasOrdinal) -> list[str]:
     """The names of the objects that this thread has used on the device since a ``mark()``."""
     return [copies.name for copies in _used_since(since, device)]
 
 
-def held_after_build(since: int, device: Device) -> int | None:
+def held_after_build(since: int, device: HasOrdinal) -> int | None:
     """``held_bytes`` just after the newest of those objects was built, or None if all predate the mark."""
     built = [copy for copy in _used_since(since, device).values() if copy.built_at > since]
     return max(built, key=lambda copy: copy.built_at).held_after if built else None
 
 
-def any_copy(device: Device) -> bool:
+def any_copy(device: HasOrdinal) -> bool:
     """Whether the device has any object."""
     return device in _ever_used and any(device in copies._by_device for copies in _all())
 
 
-def drop_used_since(since: int, device: Device) -> list[str]:
+def drop_used_since(since: int, device: HasOrdinal) -> list[str]:
     """Drops the objects that ``used_since`` names, and returns their names."""
     used = list(_used_since(since, device))
     _drop(used, device)
     return [copies.name for copies in used]
 
 
-def drop_all(device: Device) -> None:
+def drop_all(device: HasOrdinal) -> None:
     _drop(_all(), device)
 
 
-def _drop(owners: list[Copies[object]] | list[Copies[T]], device: Device) -> None:
+def _drop(owners: list[Copies[object]] | list[Copies[T]], device: HasOrdinal) -> None:
     # Their destructors free GPU memory, so they run on its device. Models are often in reference cycles.
     with caches.visiting(device._ordinal):
         if sum(copies._by_device.pop(device, None) is not None for copies in owners):

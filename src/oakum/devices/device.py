@@ -2,6 +2,7 @@
 
 import operator
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, SupportsIndex, final
 
@@ -11,7 +12,6 @@ from oakum.core.counts import whole_number
 from oakum.core.errors import ContextLost, InUse, NoDevice
 from oakum.core.sizes import format_size
 from oakum.devices import choice, copies, machine
-from oakum.devices.choice import chosen
 from oakum.memory import caches
 
 _RESTART = "A new process always works: run the work in a Service, and call Service.restart."
@@ -182,6 +182,10 @@ def device(spec: object = None) -> Device:
 def gpus() -> list[Device]:
     """The usable GPUs, in CUDA's order, after ``CUDA_VISIBLE_DEVICES``. Asking makes no context."""
     return [device_at(index) for index in range(len(machine.describe().cards))]
+
+
+chosen: Callable[[], Device | None] = choice.choice.get
+"""The device that this thread or task has chosen, if any."""
 
 
 def current() -> Device:

@@ -3,69 +3,34 @@
 import math
 import numbers
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 from oakum.core.classification import Fault, summarize
 from oakum.core.events import emit
 from oakum.core.sizes import parse_size
 from oakum.core.spans import CallSpan, listeners
-from oakum.devices.choice import chosen, enter, leave
 from oakum.devices.copies import mark
-from oakum.devices.device import Device, cpu, gpus, usable
-from oakum.devices.transfer import to
-from oakum.recovery import arguments, leftovers, messages, scheduler
-from oakum.recovery.batches import Arguments, Batch, Splitter
+from oakum.devices.device import Device, chosen, cpu, gpus, usable
+from oakum.recovery import leftovers, messages, scheduler
+from oakum.recovery.attempts import Attempts, Job
 from oakum.recovery.failures import Failure, diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline
-from oakum.recovery.policy import Policy
 from oakum.recovery.scheduler import Seat
-from oakum.recovery.sizing import Fit, fit_key
-from oakum.recovery.slots import Slots, note_use
-from oakum.recovery.stats import Tally
-from oakum.recovery.ticket import Ticket
+from oakum.recovery.slots import note_use
 
 CPU = cpu()
-
-# Each running acall has a thread, so where the user has set no cap this one applies.
-_ACALL_THREADS = 64
 
 only_device: dict[object, Device] = {}
 """For each value of ``devices`` that has turned out to name one device."""
 os.register_at_fork(after_in_child=only_device.clear)
 
 
-class Job:
-    """What the calls of one guarded function share."""
-
-    def __init__(self, function: Callable[..., Any], name: str, policy: Policy) -> None:
-        self.function, self.name, self.policy = function, name, policy
-        self.splitter = Splitter(function, name, policy.split) if policy.split else None
-        self.usual_seats: dict[Device, Seat] = {}
-        """By device, once a call has had that one alone to choose from, and no cost to weigh."""
-        self.saves_arguments = policy.retry
-        self.read_arguments: Callable[[], Arguments] | None = None
-        """Gives the running call's arguments afresh, where they come from another process."""
-        self.tally = Tally()
-        self.fits: dict[Hashable, Fit] = {}
-        self.threads = Slots(_ACALL_THREADS)
-
-
-class Call(Ticket):
-    job: Job
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    # These are defaults on the class, so that an ordinary call does not spend time setting them.
-    batch: Batch | None = None
-    largest_piece = 0
-    """The most items whose ``cost`` fits, if the whole batch's does not."""
+class Call(Attempts):
     diversion: tuple[Device, str, dict[str, object]] | None = None
     """Which GPU it is leaving and why, if it goes to the CPU."""
     span: CallSpan | None = None
-    saved: arguments.Saved
-    """The arguments as they were before the first attempt."""
 
     @classmethod
     def of(cls, job: Job, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
@@ -126,10 +91,6 @@ class Call(Ticket):
         elif job.policy.cost is not None and devices != [CPU]:
             devices = self._large_enough(devices, job.policy.cost)
         return tuple(map(self._seat, devices))
-
-    def find_batch(self) -> None:
-        if self.job.splitter is not None:
-            self.batch = self.job.splitter.find(self.args, self.kwargs)
 
     def overflow(self, seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
         """The seats that would do once ``wait`` is over. Raises ``Busy`` unless it may wait on."""
@@ -201,31 +162,6 @@ class Call(Ticket):
         return math.ceil(float(cost))
 
     # Running
-
-    def attempt(
-        self, device: Device, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        entry = enter(device)
-        try:
-            result = function(*args, **kwargs)
-            destination = self.job.policy.result_device
-            return result if destination is None else to(result, destination)
-        finally:
-            leave(entry)
-
-    def save(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> arguments.Saved:
-        return arguments.save((*args, *kwargs.values()), []) if self.job.saves_arguments else []
-
-    def rewind(self, saved: arguments.Saved, failure: Failure) -> bool:
-        """Undoes what attempts have done to the arguments. If it cannot, the call must not run again."""
-        if self.job.read_arguments is not None:
-            self.args, self.kwargs = self.job.read_arguments()
-            self.find_batch()
-        failure.spoiled = failure.spoiled or arguments.restore(saved)
-        return failure.spoiled is None
-
-    def fit_key(self, device: Device) -> Hashable:
-        return fit_key(device, self.batch.width if self.batch else 0)
 
     def _run_on(self, device: Device) -> Any:
         """The result, or a ``Failure``."""

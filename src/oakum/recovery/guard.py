@@ -8,8 +8,9 @@ import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
+from oakum.recovery.attempts import Job
 from oakum.recovery.batches import Arguments
-from oakum.recovery.call import Call, Job
+from oakum.recovery.call import Call
 from oakum.recovery.policy import Policy, read_policy, refuse_unknown
 from oakum.recovery.shortcut import call_guarded
 from oakum.recovery.slots import Slots, make_private

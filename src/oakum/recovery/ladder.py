@@ -1,10 +1,8 @@
 """Steps 1 to 3 of the ladder, which keep a call on its device: run again, run alone, split."""
 
-from __future__ import annotations
-
 import threading
 from concurrent.futures import CancelledError
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from oakum.core.classification import Fault, summarize
 from oakum.core.errors import TooLarge
@@ -13,12 +11,10 @@ from oakum.devices import copies
 from oakum.devices.device import Device
 from oakum.memory import caches
 from oakum.recovery import leftovers, scheduler
+from oakum.recovery.attempts import Attempts
 from oakum.recovery.failures import Failure, diagnose
 from oakum.recovery.joining import join, looks_like_outputs
 from oakum.recovery.sizing import Fit
-
-if TYPE_CHECKING:
-    from oakum.recovery.call import Call
 
 _UNFINISHED = object()
 
@@ -29,7 +25,7 @@ _MOST_SECONDS_ALONE = 30.0
 class Ladder:
     """One call's attempts on one device, once the first has failed or the batch is known to be too large."""
 
-    def __init__(self, call: Call, device: Device, *, whole: bool = False) -> None:
+    def __init__(self, call: Attempts, device: Device, *, whole: bool = False) -> None:
         """``whole`` says that the call has been tried in one piece, whatever has been learned since."""
         self._call, self._device, self._job = call, device, call.job
         self._length = call.batch.length if call.batch else 1

@@ -7,12 +7,13 @@ from threading import get_ident
 from typing import Any, Protocol
 
 from oakum.core.spans import listeners
-from oakum.devices.choice import chosen, enter, leave
+from oakum.devices.choice import enter, leave
 from oakum.devices.copies import mark
-from oakum.devices.device import current
+from oakum.devices.device import chosen, current
 from oakum.devices.transfer import to
 from oakum.recovery.arguments import save
-from oakum.recovery.call import CPU, Call, Job, only_device
+from oakum.recovery.attempts import Job
+from oakum.recovery.call import CPU, Call, only_device
 from oakum.recovery.failures import diagnose, lost
 from oakum.recovery.ladder import Ladder
 from oakum.recovery.leftovers import baseline

@@ -36,7 +36,7 @@ class Ticket(Request):
     """The enclosing call whose seat it shares."""
     lent: tuple[tuple["Ticket", Seat], ...] = ()
     cancelled = False
-    _bell: SimpleQueue[None] | None = None
+    _wakeups: SimpleQueue[None] | None = None
 
     def sit(self, seats: tuple[Seat, ...], timeout: float | None) -> Device | None:
         """Takes one of ``seats``, or shares its caller's. After ``timeout`` it returns None, still queued."""
@@ -89,8 +89,8 @@ class Ticket(Request):
     def cancel(self) -> None:
         """From any thread. It ends the owner's wait, and any later one."""
         self.cancelled = True
-        if self._bell is not None:
-            self._bell.put(None)
+        if self._wakeups is not None:
+            self._wakeups.put(None)
 
     def stand(self) -> None:
         """Gives up its seat or its place in the queue. It is safe to repeat."""
@@ -129,14 +129,14 @@ class Ticket(Request):
         return self._wait(timeout)
 
     def _wait(self, timeout: float | None, *, cancellable: bool = True) -> Seat | None:
-        bell = self._bell = SimpleQueue[None]()
-        self.wake = partial(bell.put, None)
+        wakeups = self._wakeups = SimpleQueue[None]()
+        self.wake = partial(wakeups.put, None)
         deadline = time.monotonic() + (TIMEOUT_MAX if timeout is None else timeout)
         while (seat := scheduler.running.get(self)) is None and (left := deadline - time.monotonic()) > 0:
             if self.cancelled and cancellable:
                 raise CancelledError
             try:
-                bell.get(timeout=min(left, 3600))
+                wakeups.get(timeout=min(left, 3600))
             except Empty:
                 continue
         return seat

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from oakum.core.errors import Unavailable
-from oakum.devices.choice import chosen
+from oakum.devices.device import chosen
 from oakum.service.client.handle import Handle
 from oakum.service.client.request import BlockingRequest, FutureRequest, Request, ServiceFuture
 from oakum.service.client.session import Session

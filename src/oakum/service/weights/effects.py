@@ -11,7 +11,7 @@ from oakum.core.modules import namespace_of, user_modules
 from oakum.frameworks import generators, switches
 from oakum.service.transport import namespaces
 from oakum.service.transport.digests import Digester
-from oakum.service.worker import imports
+from oakum.service.variables import Changes, change, changes_from
 
 #: A variable's name, after a module's name, an adopted namespace's key, or None for the closure of ``build``.
 Variable = tuple[str | namespaces.Key | None, str]
@@ -20,14 +20,14 @@ Variable = tuple[str | namespaces.Key | None, str]
 class Settings(NamedTuple):
     """These come before the object is unpickled, since that may import what reads them."""
 
-    variables: imports.Changes
+    variables: Changes
     path: list[str]
     looked_up: list[str]
     switches: switches.Switches
     generators: generators.States
 
     def apply(self) -> None:
-        imports.change(self.variables)
+        change(self.variables)
         for entry in self.path:
             if entry not in sys.path:
                 sys.path.insert(self.path.index(entry), entry)
@@ -47,7 +47,7 @@ class Watch:
 
     def settings(self) -> Settings:
         return Settings(
-            imports.changes_from(self._environment),
+            changes_from(self._environment),
             list(sys.path) if sys.path != self._path else [],
             list(namespaces.looked_up),
             switches.changes_from(self._switches),

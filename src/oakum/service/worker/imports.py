@@ -13,22 +13,7 @@ from types import FunctionType
 from oakum.core.modules import is_library, namespace_of
 from oakum.frameworks import forking
 from oakum.service.protocol import Imports, Step
-
-Changes = dict[str, str | None]
-
-
-def changes_from(before: Mapping[str, str]) -> Changes:
-    """What has happened to the environment since. None is a variable that has been removed."""
-    now = dict(os.environ)
-    return {name: now.get(name) for name in before.keys() | now.keys() if before.get(name) != now.get(name)}
-
-
-def change(changes: Mapping[str, str | None]) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        else:
-            os.environ[name] = value
+from oakum.service.variables import change, changes_from
 
 
 @contextlib.contextmanager

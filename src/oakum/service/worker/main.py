@@ -18,11 +18,12 @@ from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
 from oakum.service.transport.channel import Channel, File, Socket
 from oakum.service.transport.pickling import dumps
+from oakum.service.variables import Changes
 from oakum.service.worker import advice, exiting
 from oakum.service.worker.context import find_fault
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import FINISHED, Handlers, read_arguments
-from oakum.service.worker.imports import Changes, Recorder
+from oakum.service.worker.imports import Recorder
 from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.serving import Server
 

@@ -17,6 +17,7 @@ from oakum.frameworks import forking
 from oakum.service import board, code, processes
 from oakum.service.protocol import Importing, Imports, Spoiled, to_template
 from oakum.service.transport.channel import Channel, File, Socket
+from oakum.service.variables import Changes
 from oakum.service.worker import imports
 from oakum.service.worker.main import run_worker
 
@@ -26,7 +27,7 @@ def main(supervisor: int, channel_end: int, recipe: int, code_descriptor: int) -
     processes.die_with(supervisor)
     channel = Channel(Socket(channel_end), to_template)
     os.environ.update(forking.IN_WORKERS | os.environ)
-    environment, expected = dict(os.environ), imports.Changes()
+    environment, expected = dict(os.environ), Changes()
     archive = code.import_from(code_descriptor)
     added = forking.WHILE_PRELOADING.keys() - os.environ.keys()
     os.environ.update({name: forking.WHILE_PRELOADING[name] for name in added})

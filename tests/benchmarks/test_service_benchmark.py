@@ -10,7 +10,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 def test_a_target_holds_is_missed_or_stays_open():
     table = runpy.run_path(str(ROOT / "benchmarks/service/targets.py"))["table"]
     figures = {"standby.recovery_ms": [4, 5, 900], "new_process.best_ms": 2000}
-    verdicts = [line.split(" | ")[1::2] for line in table(["standby", "restart"], figures).splitlines()[2:5]]
+    verdicts = [line.split(" | ")[1::2] for line in table(["standby", "restart"], figures).splitlines()[3:6]]
     assert verdicts == [["5", "holds |"], ["400", "MISSED |"], ["", "open: no restart.recovery_ms |"]]
 
 

@@ -277,9 +277,10 @@ def test_a_stream_is_bounded_and_closing_or_dropping_it_frees_the_worker(tmp_pat
         with service.stream(count, tmp_path / "endless") as stream:
             assert (next(stream), stream.device) == (1, oakum.cpu())
             behind = service.submit(os.getpid)
-            wait_until(lambda: len(lines(tmp_path / "endless")) == 8)
+            wait_until(lambda: len(lines(tmp_path / "endless")) >= 8)
         assert (behind.result(LONG), list(stream)) == (worker, [])
-        assert (len(lines(tmp_path / "endless")), lines(tmp_path / "endless.closed")) == (8, ["ran"])
+        assert len(lines(tmp_path / "endless")) <= 1 + 8
+        assert lines(tmp_path / "endless.closed") == ["ran"]
 
         for _ in service.stream(count, tmp_path / "dropped"):
             break

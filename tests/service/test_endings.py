@@ -1,6 +1,7 @@
 """Every request ends, and one caller's trouble is its own."""
 
 import asyncio
+import gc
 import itertools
 import multiprocessing
 import os
@@ -74,7 +75,7 @@ def test_a_call_beside_a_stream_that_can_go_on_is_no_deadlock():
 def test_a_reader_that_stops_is_cut_off_only_when_others_are_waiting():
     with oakum.Service(call, timeout=0.3) as service, service.stream(itertools.count) as stream:
         worker = pids(service.wait_ready(LONG))
-        wait_until(lambda: service.health().oldest_running > 0.9)
+        wait_until(lambda: (service.health().oldest_running or 0) > 0.9)
         assert list(itertools.islice(stream, 20)) == list(range(20))
         waiting = service.submit(abs, -1)
         for _ in range(8):  # Slow, but each item within the timeout.
@@ -358,3 +359,56 @@ def test_one_callers_short_timeout_does_not_cost_another_its_worker():
         wait_until(lambda: (service.health().oldest_running or 0) > 4)
         os.kill(worker, signal.SIGCONT)
         assert (patient.result(LONG), events) == (worker, [])
+
+
+@on_the_cpu
+@tidy
+def test_a_signal_handler_may_call_again_and_again_while_a_call_waits(tmp_path):
+    gate, answers = Gate(tmp_path), []
+
+    def handler(*_):
+        answers.extend(service(abs, -number) for number in range(3))
+        gate.open()
+
+    with oakum.Service(call, workers=2).wait_ready(LONG) as service:
+        signal.signal(signal.SIGUSR1, handler)
+        start(lambda: gate.await_arrivals() and os.kill(os.getpid(), signal.SIGUSR1))
+        assert (service(gate.hold, "done"), answers) == ("done", [0, 1, 2])
+
+
+@isolated
+@tidy
+def test_a_reload_that_needs_the_room_of_ones_own_stream_raises_and_then_goes_on():
+    with oakum.Service(call, limit="64MiB", standby=1) as service:
+        with service.stream(itertools.count) as numbers:
+            next(numbers)
+            service.restart()
+            with raises(RuntimeError, "would wait for ever"):
+                service.reload()
+        assert service.wait_ready(LONG).health().version == 2
+
+
+@on_the_cpu
+@tidy
+def test_ctrl_c_in_submit_leaks_no_shared_memory():
+    import numpy
+
+    armed, chance, array, interrupts = False, random.Random(0), numpy.ones(10_000), 0
+
+    def interrupt(*_):
+        if armed:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGALRM, interrupt)
+    with oakum.Service(lambda device: len).wait_ready(LONG) as service:
+        while interrupts < 500:
+            try:
+                armed = True
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(1e-6, 2e-4))
+                service.submit(array)
+                armed = False
+            except KeyboardInterrupt:
+                armed, interrupts = False, interrupts + 1
+            assert service.submit("four").result(LONG) == 4
+        gc.collect()
+        wait_until(lambda: service._handle.session.outbox.lent_bytes == 0)

@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import math
-import select
 import socket
 from typing import Any
 
@@ -23,12 +22,12 @@ class Connection(Channel):
         self.requests: dict[int, Any] = {}
         self.number: int | None = None
         """What the page calls this client, once the supervisor has said."""
-        self.is_draining = self.is_lost = self.was_told_to_close = False
+        self.is_lost = self.was_told_to_close = False
+        self.refusal: str | None = None
+        """Why no more requests may be sent on it, although the supervisor lives."""
+        self.borrowed: set[tuple[int, int]] = set()
+        """The arena and offset of each result that has come in a block, and has not been read."""
         self._cell = 0
-        poller = select.poll()
-        poller.register(stream, select.POLLIN)
-        self.readable = poller.poll
-        """It takes milliseconds, and is for one thread at a time."""
 
     def welcome(self, message: protocol.Welcome, files: list[File] | None) -> None:
         if files:
@@ -46,6 +45,12 @@ class Connection(Channel):
         newest = itertools.takewhile(lambda each: each[0] > last_read, reversed(self.requests.copy().items()))
         return sum(type(each.message) is protocol.Submit and not each.is_withdrawn for _, each in newest)
 
+    def awaited(self) -> list[Any]:
+        return [each for each in list(self.requests.values()) if not each.is_withdrawn]
+
+    def take_requests(self) -> list[Any]:
+        return [request for id in list(self.requests) if (request := self.requests.pop(id, None))]
+
     def running(self) -> set[int]:
         """The ids of this client's requests that workers have."""
         rows = () if self.page is None else self.page.running()
@@ -59,7 +64,10 @@ class Connection(Channel):
         return self.running(), self.last_read() if was_behind else 0
 
     def hang_up(self) -> None:
-        """The socket closes with its last reference, so never under a thread that is sending."""
+        """Workers reuse a client's blocks once it has gone, so until they are read it only stops listening.
+
+        The socket closes with its last reference, so never under a thread that is sending.
+        """
         self.is_lost = True
         with contextlib.suppress(OSError):
-            self.socket.shutdown(socket.SHUT_RDWR)
+            self.socket.shutdown(socket.SHUT_RD if self.borrowed else socket.SHUT_RDWR)

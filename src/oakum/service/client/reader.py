@@ -151,7 +151,9 @@ class Reader:
             if request := connection.requests.pop(message.id, None):
                 self._end(request, outcome, connection)
             elif kind is protocol.Failed and not message.id:  # It has no room for this client.
-                session.refusal = message.problem.text
+                connection.refusal = message.problem.text
+                for request in connection.take_requests():
+                    session.fail(request, message.problem)
         elif kind is protocol.Item:
             outcome = Outcome(message, session, connection, files)
             if (request := connection.requests.get(message.id)) and not request.is_withdrawn:
@@ -167,7 +169,6 @@ class Reader:
         elif kind is protocol.Welcome:
             connection.welcome(message, files)
         elif kind is protocol.Draining:
-            connection.is_draining = True
             self._retire(connection)
         elif kind is protocol.Promoted and isinstance(self._origin, Owner) and files:
             self._origin.version = files, message.preload
@@ -213,9 +214,7 @@ class Reader:
             )
         text = f"The supervisor of {session.name} {ending}, and its workers with it."
         running, last_read = connection.may_have_run()
-        taken = [
-            request for id in list(connection.requests) if (request := connection.requests.pop(id, None))
-        ]
+        taken = connection.take_requests()
         is_run = [
             type(each.message) is protocol.Submit
             and (each.message.id in running or each.message.id <= last_read)
@@ -226,7 +225,10 @@ class Reader:
             if isinstance(request.message, protocol.AwaitReady):
                 request.message.restarts = False
             session.held.append(request)
-        if isinstance(origin, Owner) and not (connection.was_told_to_close and not session.held):
+        is_needed = not connection.was_told_to_close or not all(
+            each.is_withdrawn for each in session.held.copy()
+        )
+        if isinstance(origin, Owner) and is_needed:
             self._replace_supervisor(origin, connection, text, ending)
         for request in (each for each, has_run in zip(taken, is_run, strict=True) if has_run):
             session.fail(request, Problem("WorkerDied", f"{text} The request was not run again."))
@@ -264,15 +266,15 @@ class Reader:
     def _send_held(self, now: float) -> None:
         session, connection, failure = self._session, self._session.connection, ""
         self._retry_at = now + _RETRY_SECONDS
-        may_come = False
-        if connection is None:
+        may_come, requests = False, [session.held.popleft() for _ in range(len(session.held))]
+        if connection is None and not all(each.is_withdrawn for each in requests):
             try:
                 if isinstance(self._origin, Owner):
                     raise Unavailable(session.refusal)
                 connection = session.connect()
             except Unavailable as error:
                 failure, may_come = str(error), isinstance(error, greeting.NotYet)
-        for request in [session.held.popleft() for _ in range(len(session.held))]:
+        for request in requests:
             is_same = connection is not None and request.server in (None, connection.plan.identity)
             if request.is_withdrawn:
                 session.withdraw(request) if request.connection else session.settle(request)
@@ -287,9 +289,8 @@ class Reader:
             else:
                 if isinstance(self._origin, Server) and self._may_move(request) and request.wait:
                     request.message.wait = max(0.0, request.arrived + request.wait - time.monotonic())
+                request.was_held = True
                 session.send(request, connection)
-                if request.is_withdrawn:  # Just now, when it had no connection to say so on.
-                    session.withdraw(request)
 
     # Closing
 
@@ -307,19 +308,26 @@ class Reader:
                     stream, Problem("Unavailable", f"{session.name} was closed before the stream's end.")
                 )
         for connection in list(session.connections.values()):
-            requests = [each for each in list(connection.requests.values()) if not each.is_withdrawn]
             if not isinstance(self._origin, Owner):
-                if not requests and not session.held and not connection.unsent:
-                    self._lose(connection)
+                self._leave_if_done(connection)
             elif (
                 not connection.was_told_to_close
                 and not session.held
-                and not any(each.is_patient for each in requests)
+                and not any(each.is_patient for each in connection.awaited())
             ):
                 connection.was_told_to_close = True
                 session.post(connection, protocol.Close(False, self.is_bounded))
         if isinstance(self._origin, Owner) and now >= self._kill_at:
             self._origin.kill()
+
+    def _leave_if_done(self, connection: Connection) -> None:
+        session = self._session
+        if not (connection.awaited() or session.held or connection.unsent):
+            connection.refusal = session.refusal
+            if connection.awaited():  # Another thread has just sent one.
+                connection.refusal = None
+            else:
+                self._lose(connection)
 
     def _cut(self, request: Request, problem: Problem) -> None:
         """Ends it here. Its arguments stay as they are until the supervisor says that it is over."""

@@ -47,6 +47,8 @@ class Outcome:
         files: list[File] | None = None,
     ) -> None:
         self.message, self._carrier, self._connection, self._files = message, carrier, connection, files
+        if connection is not None and type(block := getattr(message, "parcel", None)) is Block:
+            connection.borrowed.add((block.arena, block.offset))
 
     @property
     def device(self) -> Device | None:
@@ -78,7 +80,10 @@ class Outcome:
     def _release(self) -> None:
         connection, self._connection, self._files = self._connection, None, None
         if connection is not None and type(block := getattr(self.message, "parcel", None)) is Block:
+            connection.borrowed.discard((block.arena, block.offset))
             self._carrier.post(connection, Release(block))
+            if connection.is_lost:
+                connection.hang_up()
 
     __del__ = _release
 
@@ -96,7 +101,9 @@ class Request:
     """The identity of the service that it was last sent to."""
     is_patient = False
     """It is sent again if the queue was full."""
-    is_withdrawn = False
+    is_withdrawn = kills = False
+    was_held = False
+    """The reader has sent it, so only the reader can cancel it without overtaking it."""
     receipt: "threading.Lock | None" = None
     """Released once the supervisor has taken or refused it."""
     outcome: Outcome | None = None

@@ -48,6 +48,7 @@ class Session:
         """The one that takes new requests."""
         self.connections: dict[int, Connection] = {}
         """By descriptor. Those to servers that are draining are here too."""
+        self._opened: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
         self.streams: dict[StreamRequest, None] = {}
@@ -82,8 +83,11 @@ class Session:
                 self.start_reader()
                 assert self.poller is not None
                 self.connections[connection.socket.fileno()] = connection
-                self.poller.register(connection.socket, select.EPOLLIN)
+                self._opened.add(connection)
                 self.plan, self.connection = connection.plan, connection
+                self.poller.register(
+                    connection.socket, select.EPOLLIN
+                )  # Last, as the reader may then end it.
             return connection
         finally:
             self._connecting.release()
@@ -126,7 +130,7 @@ class Session:
         sent = [
             request for connection in self.connections.values() for request in connection.requests.values()
         ]
-        for connection in self.connections.values():
+        for connection in self._opened:
             connection.socket.close()
         self._release_files()
         self.ended.set()
@@ -151,7 +155,7 @@ class Session:
         if connection is None:
             connection = self._connect_or_hold(message.wait)
         largest = self.plan.queue_bytes if self.plan else math.inf
-        parcel = message.parcel = self.outbox.pack(arguments, largest, self._label)  # type: ignore[arg-type]
+        parcel = message.parcel = self.outbox.pack(arguments, largest, self._label, request)  # type: ignore[arg-type]
         request.message = message
         if type(parcel) is Block:
             request.files = [self.outbox.file]  # type: ignore[list-item]
@@ -164,9 +168,15 @@ class Session:
         id = request.message.id = next(self._ids)
         request.connection = connection
         connection.requests[id] = request
-        self.post(connection, request.message, request.files)
-        if connection.is_lost and connection.requests.pop(id, None):  # The reader may have missed it.
-            self.hold(request)
+        # The reader sets these and then looks at the requests, so one of the two threads sees to it.
+        if (refusal := connection.refusal) is None and not connection.is_lost:
+            self.post(connection, request.message, request.files)
+        elif connection.requests.pop(id, None):
+            request.connection = None
+            if refusal is None:
+                self.hold(request)
+            else:
+                self.fail(request, Problem("Unavailable", refusal))
 
     def send_or_refuse(self, request: Request, connection: Connection | None) -> None:
         """Raises now if the service will not take it."""
@@ -201,10 +211,11 @@ class Session:
 
     def withdraw(self, request: Request, *, kills: bool = False) -> None:
         """Drops it if it has not started. Otherwise it finishes unheard, or its worker is killed."""
-        request.is_withdrawn = True
+        request.kills, request.is_withdrawn = request.kills or kills, True
         self.streams.pop(request, None)  # type: ignore[call-overload]
-        if (connection := request.connection) is not None:
-            self.post(connection, Cancel(request.message.id, kills))
+        connection = request.connection
+        if connection is not None and (not request.was_held or threading.get_ident() == self.reader):
+            self.post(connection, Cancel(request.message.id, request.kills))
         elif request.outcome is None and hasattr(request, "message"):
             self.hold(request)  # The reader frees its arguments, wherever it had got to.
 
@@ -226,8 +237,8 @@ class Session:
         return 0 if wait is None or wait == math.inf else wait
 
     def _may_refuse(self, connection: Connection, request: Request) -> bool:
-        if (page := connection.page) is None:
-            return False
+        if (page := connection.page) is None:  # A new fork, which has yet to be welcomed.
+            return True
         plan, cells, own = connection.plan, page.cells, len(connection.requests)
         most_bytes = (
             cells[status.QUEUED_BYTES]
@@ -370,8 +381,10 @@ class Session:
         with contextlib.suppress(OSError, ValueError):  # The connection has just ended, as `send` will find.
             poller.modify(stream, 0)
         self.send(request, connection)
-        while self.direct is request and not connection.is_lost:
-            if connection.readable(_LOOK_MS):
+        answers = select.poll()  # Its own, since a signal handler may call while this one waits.
+        answers.register(stream, select.POLLIN)
+        while self.direct is request and not connection.is_lost and request.outcome is None:
+            if answers.poll(_LOOK_MS):
                 try:
                     data = stream.recv(LARGEST_PACKET + 1, _PEEK)
                 except OSError:

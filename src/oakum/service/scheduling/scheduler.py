@@ -74,14 +74,17 @@ class Scheduler:
             self.cancel(request, now, kills=False)
         self._settle(now)
 
-    def blocked(self, request: Request, streams: list[Request]) -> None:
-        """The thread that waits for ``request`` is the only reader of those paused streams."""
-        if self.dispatcher.can_run_only_after(request, streams):
-            text = (
-                f"This call to {self._plan.name} would wait for ever: it needs a worker that is held by a "
-                "stream which only this thread reads. Finish or close the stream first, or add a worker."
-            )
-            self.dispatcher.fail(request, Problem("RuntimeError", text))
+    def blocked(self, client: Client, id: int, streams: list[Request]) -> None:
+        """The thread that waits for that request, or reload, is the only reader of those paused streams."""
+        text = (
+            f"This call to {self._plan.name} would wait for ever: it needs a worker that is held by a "
+            "stream which only this thread reads. Finish or close the stream first."
+        )
+        problem, request = Problem("RuntimeError", text), client.requests.get(id)
+        if request is None:
+            self.versions.refuse_if_held_up((client, id), [each.worker for each in streams], problem)
+        elif self.dispatcher.can_run_only_after(request, streams):
+            self.dispatcher.fail(request, problem)
 
     def await_ready(self, client: Client, id: int, now: float, *, restarts: bool) -> None:
         if self.is_closing:
@@ -222,6 +225,8 @@ class Scheduler:
         for worker in self.versions.workers():
             if now >= worker.kill_at:
                 worker.pool.kill(worker, now)
+            if worker not in progress:  # Perhaps it has been given a request in this very loop.
+                continue
             if worker.state is State.loading:
                 due = min(due, self._check_load(worker, progress[worker], now))
             elif worker.request is not None:

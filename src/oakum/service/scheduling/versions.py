@@ -100,6 +100,13 @@ class Versions:
         for device in self._devices if was_making_way else ():
             self.wake(device)
 
+    def refuse_if_held_up(self, waiter: _Waiter, workers: list[Worker | None], problem: Problem) -> None:
+        """Those workers stay until the waiter has its answer. The reload goes on once they have left."""
+        is_held_up = self.is_making_way and any(each and not each.pool.is_fallback for each in workers)
+        if is_held_up and waiter in self._awaiting_next + self._awaiting_ready:
+            self.forget(*waiter)
+            self._resolve([waiter], problem)
+
     def refuse_waiters(self, problem: Problem, now: float) -> None:
         """The service is closing, so no other version will come."""
         self._resolve(self._awaiting_ready, problem)

@@ -80,7 +80,8 @@ class Access:
             self._loop.watch(self._forks.fileno(), None)
         elif files and (why := self._why_full(files)):
             refusal = Problem("Unavailable", f"The service cannot be used: {why}.")
-            os.write(files[0].fd, encode(Failed(0, None, refusal, False)))
+            with contextlib.suppress(OSError):  # It has exited.
+                os.write(files[0].fd, encode(Failed(0, None, refusal, False)))
         elif files:
             self._admit(Socket(files[0].detach()))
 

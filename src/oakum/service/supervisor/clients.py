@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import math
 import pickle
 import time
 import weakref
@@ -22,6 +23,9 @@ from oakum.service.supervisor.loop import Loop, WatchedChannel
 from oakum.service.transport.blocks import too_many_files
 from oakum.service.transport.channel import File, Socket
 
+# A client that stays behind for so long holds back no worker, and its requests' output goes to the owner.
+_STALLED_SECONDS = 1.0
+
 
 class Peer:
     """The supervisor's end of one client."""
@@ -38,6 +42,14 @@ class Peer:
         """The results that it has yet to release, with their workers' channels."""
         self.slowed: list[Callable[[], object]] = []
         """To call once it has caught up."""
+        self.slowed_at = math.inf
+
+    def is_stalled(self, now: float) -> bool:
+        return now > self.slowed_at + _STALLED_SECONDS
+
+    def let_workers_go(self) -> None:
+        while self.slowed:
+            self.slowed.pop()()
 
 
 class Clients:
@@ -91,6 +103,17 @@ class Clients:
             for note in notes[announced.get(peer, 0) :]:
                 self.tell(peer, note)
 
+    def hold_back(self, peer: Peer, resume: Callable[[], object]) -> None:
+        """A worker has more for this client than it takes. ``resume`` is called when it may go on."""
+        peer.slowed.append(resume)
+        if peer is not self.owner:
+            peer.slowed_at = min(peer.slowed_at, time.monotonic())
+
+    def tick(self, now: float) -> None:
+        for peer in self.all:
+            if peer.slowed and peer.is_stalled(now):
+                peer.let_workers_go()
+
     def note_event(
         self, kind: str, device: str | None, name: str, reason: str, details: dict[str, object]
     ) -> Record:
@@ -130,9 +153,8 @@ class Clients:
         self._on_order(peer, None, [])
 
     def _caught_up(self, peer: Peer) -> None:
-        self._cells[peer.cell + 1] = 0
-        while peer.slowed:
-            peer.slowed.pop()()
+        self._cells[peer.cell + 1], peer.slowed_at = 0, math.inf
+        peer.let_workers_go()
 
     def _listen(self, peer: Peer) -> None:
         try:
@@ -204,8 +226,7 @@ class Clients:
                     scheduler.versions.forget(peer.client, id)
                     self.tell(peer, protocol.Answer(id, None, None))
             case protocol.Blocked(id, streams):
-                if request := requests.get(id):
-                    scheduler.blocked(request, [requests[each] for each in streams if each in requests])
+                scheduler.blocked(peer.client, id, [requests[each] for each in streams if each in requests])
             case protocol.AwaitReady(id, restarts):
                 self._cells[peer.cell] = id
                 scheduler.await_ready(peer.client, id, now, restarts=restarts)

@@ -103,6 +103,7 @@ class Supervisor:
         if os.getppid() != self._owner:  # Its forked children may keep its channel open.
             self._close(at_once=True)
         self._access.tick(now)
+        self._clients.tick(now)
         self._workers.check_templates(now)
 
     def _tick(self, now: float) -> None:

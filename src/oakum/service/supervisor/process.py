@@ -30,6 +30,8 @@ class WorkerProcess:
         """``row`` is its place on the status page."""
         self.reply: tuple[Reply, list[File] | None] | None = None
         """The one that it has just sent."""
+        self.arena: list[File] = []
+        """The file of its large results. All that are waiting for a slow client share one descriptor."""
         self._loop, self._on_output = loop, on_output
         self._tail, self._decoder = Tail(), codecs.getincrementaldecoder("utf-8")("replace")
         near, far = pair()

@@ -188,7 +188,7 @@ class Workers:
         if len(owner.channel.unsent) > _MOST_UNSENT:
             for process in filter(None, (each.process for each in self._scheduler.versions.workers())):
                 process.read_pipes(False)
-                owner.slowed.append(partial(process.read_pipes, True))
+                self._clients.hold_back(owner, partial(process.read_pipes, True))
 
     def _listen(self, worker: Worker, *, is_dead: bool = False) -> bool:
         """Returns whether there was a message."""
@@ -203,6 +203,8 @@ class Workers:
         if received is None:
             return False
         message, files = received
+        if files:
+            files = process.arena = process.arena or files
         if type(message) is not protocol.Reply:
             self._hear(worker, message, files)
             return True
@@ -259,7 +261,9 @@ class Workers:
                 scheduler.faulted(worker, problem, verdict, now, has_started=process.has_started)
 
     def _pass_on(self, process: WorkerProcess, peer: Peer, note: protocol.Note) -> None:
+        if peer.is_stalled(time.monotonic()):
+            peer = self._clients.owner
         self._clients.tell(peer, note)
         if len(peer.channel.unsent) > _MOST_UNSENT:
             process.channel.read(False)
-            peer.slowed.append(partial(process.channel.read, True))
+            self._clients.hold_back(peer, partial(process.channel.read, True))

@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 from collections import defaultdict, deque
 
 from oakum._native import CPU, HostMapping, address_of, copy_bytes
@@ -29,6 +30,7 @@ class _Space:
         self.mapping = HostMapping(file.fd, offset, capacity, True)
         self.resident = 0
         self.used_at = 0.0
+        self.holder: weakref.ref[object] | None = None
 
 
 class Outbox:
@@ -49,8 +51,11 @@ class Outbox:
         self._idle: list[_Space] = []  # The most recently used is last.
         self._erased: defaultdict[int, list[int]] = defaultdict(list)  # Offsets, by capacity.
 
-    def pack(self, value: object, limit: int, what: str) -> Parcel:
-        """A snapshot of ``value``. ``what`` starts the message of a ``TypeError`` or ``TooLarge``."""
+    def pack(self, value: object, limit: int, what: str, holder: object = None) -> Parcel:
+        """A snapshot of ``value``. ``what`` starts the message of a ``TypeError`` or ``TooLarge``.
+
+        Its block is also released when ``holder`` has gone, since Ctrl-C may lose the parcel.
+        """
         try:
             pickler = self._picklers.pop()
         except IndexError:
@@ -61,7 +66,7 @@ class Outbox:
             pieces = pickler.pieces
             size = len(pieces[0])
             if len(pieces) > 1 or pickler.stretches or size > INLINE or size > limit:
-                parcel, size = self._fill_block(pickler, limit, what), sum(map(len, pieces))
+                parcel, size = self._fill_block(pickler, limit, what, holder), sum(map(len, pieces))
                 pickler.stretches.clear()
             else:
                 parcel = pieces[0]
@@ -80,13 +85,14 @@ class Outbox:
 
     def trim(self, seconds: float = KEPT_SECONDS) -> None:
         """Gives back the memory of blocks that have been idle for so long."""
-        if (self._released or self._idle) and self._lock.acquire(blocking=False):
+        if (self._lent or self._idle) and self._lock.acquire(blocking=False):
             try:
+                self._released += [at for at, each in self._lent.items() if each.holder and not each.holder()]
                 self._collect(seconds)
             finally:
                 self._lock.release()
 
-    def _fill_block(self, pickler: Pickler, limit: int, what: str) -> Block:
+    def _fill_block(self, pickler: Pickler, limit: int, what: str, holder: object) -> Block:
         starts, end = [], 0
         for stretch in pickler.stretches:
             starts.append(end)
@@ -101,7 +107,7 @@ class Outbox:
         require_fit(size, limit, what)
 
         with naming_limits(what):
-            space = self._find_space(size)
+            space = self._find_space(size, holder)
         try:
             if size > space.resident:
                 space.resident = size
@@ -120,13 +126,18 @@ class Outbox:
             raise
         return Block(self._arena, space.offset, pickle_start, table_start, size)
 
-    def _find_space(self, size: int) -> _Space:
+    # Ctrl-C can land after any call, so a space moves from one list to another with none in between.
+
+    def _find_space(self, size: int, holder: object) -> _Space:
         capacity = max(_SMALLEST_BLOCK, 1 << (size - 1).bit_length())
+        reference = None if holder is None else weakref.ref(holder)
         with self._lock:
             self._collect(KEPT_SECONDS)
-            space = next((each for each in reversed(self._idle) if each.capacity == capacity), None)
-            if space is not None:
-                self._idle.remove(space)
+            idle = self._idle
+            at = next((at for at in reversed(range(len(idle))) if idle[at].capacity == capacity), None)
+            if at is not None:
+                space = idle[at]
+                del idle[at]
             else:
                 self.file = self.file or File(
                     memfd.create("oakum-results" if self._replies else "oakum-arguments")
@@ -137,21 +148,26 @@ class Outbox:
                     self._end = end
                     offsets.append(start)
                 space = _Space(self.file, offsets[-1], capacity)
-                offsets.pop()
+                del offsets[-1]
+            space.holder = reference
             self._lent[space.offset] = space
             self.lent_bytes += capacity
             return space
 
     def _collect(self, seconds: float) -> None:
-        now, idle = time.monotonic(), self._idle
+        now, idle, lent = time.monotonic(), self._idle, self._lent
         while self._released:
-            if space := self._lent.pop(self._released.popleft(), None):
+            if (offset := self._released[0]) in lent:
+                space = lent[offset]
+                del lent[offset]
                 self.lent_bytes -= space.capacity
                 space.used_at = now
-                idle.append(space)
+                idle += [space]
+            del self._released[0]
         excess = sum(space.resident for space in idle) - IDLE_BYTES
         while idle and (excess > 0 or idle[0].used_at + seconds <= now):
-            space = idle.pop(0)
+            space = idle[0]
             excess -= space.resident
             space.mapping.erase()
+            del idle[0]
             self._erased[space.capacity].append(space.offset)

@@ -23,6 +23,7 @@ class ContextWatch:
         self._index = device._ordinal if device.type == "cuda" else None
         self._board, self._forwarder = board, forwarder
         self._reporting = threading.Lock()
+        self.is_reporting = self._reporting.locked
         if self._index is not None:
             threading.Thread(
                 target=self._watch, args=[self._index], name="oakum-context", daemon=True

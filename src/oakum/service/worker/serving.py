@@ -91,6 +91,8 @@ class Server:
         self._timeout = 0 if timeout is None or timeout == math.inf else math.ceil(timeout * 1e9)
         board[DEADLINE] = self._timeout and monotonic_ns() + self._timeout
         board[STARTED] = self._serial = order.serial
+        if self._context.is_reporting():  # The supervisor may have read the board already, and sent it on.
+            self._context.check()
         forwarder.is_in_request = True
         # What load set holds for every request, and what a request sets holds for that one alone.
         reply = contextvars.copy_context().run(self._answer, order, files)

@@ -16,7 +16,7 @@ namespace oakum {
 namespace {
 
 // One core cannot keep the memory bus busy. Starting a thread costs about as much as copying half a MiB.
-constexpr std::size_t kBytesPerThread = 4 * kMiB, kMostThreads = 4;
+constexpr std::size_t kBytesPerThread = 3 * kMiB, kMostThreads = 8;
 constexpr std::size_t kSlice = kMiB;
 
 // Slices go to whichever thread is free. A helper that gets a core too late finds none, and nobody waits for

@@ -14,11 +14,12 @@ DEADLINE = 2
 PAUSED = 3  # Since when its stream has been waiting for the reader.
 PHASE = 4  # See stderr.py.
 
-# Written by the supervisor. The last three are a `Notice`.
+# Written by the supervisor. The last four are a `Notice`.
 UNWANTED = 5  # It was given up before it had been forked.
 ALLOWANCE = 6
 MUST_WAIT = 7
 UNSETTLED = 8
+HAS_STANDBY = 9
 
 
 def create() -> File:

@@ -14,6 +14,8 @@ CPU = "cpu"
 LONGEST_METHOD = 255
 #: How many items a stream's worker may run ahead of its reader.
 STREAM_WINDOW = 8
+#: Ending a worker and starting the next take a core, and hold up the driver. A standby's answer goes first.
+HEAD_START = 0.03
 
 
 class Record(msgspec.Struct, array_like=True):

@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from oakum.core.sizes import format_size
-from oakum.service.protocol import CPU, Plan, Problem
+from oakum.service.protocol import CPU, HEAD_START, Plan, Problem
 from oakum.service.scheduling.actions import Action, Emit, Kill, Notify, Start, Stop, Vacate
 from oakum.service.scheduling.budget import Budget
 from oakum.service.scheduling.state import Notice, State, Worker
@@ -12,8 +12,6 @@ from oakum.service.scheduling.state import Notice, State, Worker
 LOAD_ATTEMPTS = 3
 #: For a worker that has nothing left to do but exit.
 EXIT_SECONDS = 10.0
-#: Tearing down a context, and making the next, hold up the driver. A standby's first answer goes first.
-HEAD_START = 0.03
 
 # The delay after each failed load. The last one repeats.
 _BACKOFF = (0.1, 0.2, 2.0, 4.0, 8.0, 15.0, 30.0)
@@ -217,7 +215,8 @@ class Pool:
         return due
 
     def post_notices(self, *, must_wait: bool, is_unsettled: bool) -> None:
-        placed = self.serving + self.having(State.standby) + self.having(State.loading)
+        standbys = self.having(State.standby)
+        placed = self.serving + standbys + self.having(State.loading)
         for rank, worker in enumerate(placed + ([] if self.is_tight else self.having(State.draining))):
             allowance = 0
             if self._budget is not None:
@@ -226,7 +225,7 @@ class Pool:
             # A promoted standby gets its larger part only once its predecessor has let go of it.
             if must_wait and worker.notice and worker.notice.allowance:
                 allowance = min(allowance or worker.notice.allowance, worker.notice.allowance)
-            if (notice := Notice(allowance, must_wait, is_unsettled)) != worker.notice:
+            if (notice := Notice(allowance, must_wait, is_unsettled, bool(standbys))) != worker.notice:
                 worker.notice = notice
                 self._out.append(Notify(worker, notice))
 

@@ -7,7 +7,6 @@ from typing import Any
 from oakum.service.protocol import CPU, Plan, Problem, Rules
 from oakum.service.scheduling.actions import Action, CloseStream, Emit, Fault, Forget, Pass, Resolve
 from oakum.service.scheduling.dispatcher import Dispatcher
-from oakum.service.scheduling.pool import HEAD_START
 from oakum.service.scheduling.state import Client, Progress, Request, State, Worker
 from oakum.service.scheduling.versions import LONGEST_DEATH, Version, Versions
 
@@ -16,7 +15,7 @@ NOT_AGAIN = "The request was not run again, and another worker takes the next."
 # How long a worker may take to start the request that it was sent: its timeout, within these bounds.
 _LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
 # For a worker whose context has died to flush its files, and for any worker once the service must close now.
-_FLUSH_SECONDS, _HURRIED_SECONDS = 1.0, 2.0
+_FLUSH_SECONDS, _HURRIED_SECONDS = 5.0, 2.0
 # A service that closes with no timeout of any kind waits so long for a stream's reader.
 _LONGEST_PAUSE = 30.0
 
@@ -176,19 +175,14 @@ class Scheduler:
     ) -> None:
         """Its context has died. It flushes its files, and then hangs up."""
         if worker.has_loaded and not worker.is_accounted_for:
-            has_standby = bool(worker.pool.having(State.standby))
             worker.pool.write_off(worker, now)
-            worker.spared_until = now + HEAD_START * has_standby
             worker.kill_at = min(worker.kill_at, now + _FLUSH_SECONDS)
             self._lose(worker, problem, "context_lost", {"error": verdict}, now, has_started=has_started)
             self._settle(now)
 
     def hung_up(self, worker: Worker, now: float, *, has_started: bool) -> None:
         """It is dying, which takes the driver a while. A standby need not wait for that."""
-        if now < worker.spared_until:
-            worker.kill_at = worker.spared_until
-        else:
-            worker.pool.kill(worker, now, is_accounted_for=False)
+        worker.pool.kill(worker, now, is_accounted_for=False)
         if worker.request is not None and not has_started:
             self.dispatcher.requeue(self.dispatcher.release(worker, now), now)
         self._settle(now)

@@ -77,6 +77,7 @@ class Notice(NamedTuple):
     """One that is exiting may still hold memory."""
     is_unsettled: bool
     """That, or one is loading, so the device's free memory says nothing about this worker."""
+    has_standby: bool
 
 
 @dataclass(eq=False, slots=True)
@@ -97,8 +98,6 @@ class Worker:
     is_accounted_for: bool = False
     """Its end is no news: it was asked for, or has been reported."""
     kill_at: float = math.inf
-    spared_until: float = 0.0
-    """It is not killed sooner, even if it has nothing left to do."""
     killed_at: float = math.inf
     notice: Notice | None = None
     process: Any = None

@@ -62,7 +62,8 @@ class WorkerProcess:
         return Progress(has_started, deadline, self.board[board.PAUSED] / 1e9 or math.inf, self.quote())
 
     def notify(self, notice: Notice) -> None:
-        self.board[board.ALLOWANCE], self.board[board.MUST_WAIT], self.board[board.UNSETTLED] = notice
+        for cell, value in enumerate(notice, board.ALLOWANCE):
+            self.board[cell] = value
 
     def kill(self) -> bool:
         """Returns whether there was a process to kill. One that is forked later exits at once."""

@@ -73,7 +73,7 @@ class Workers:
                 self._loop, worker, self._free_rows[-1], partial(self._listen, worker), self._relay
             )
             worker.process = process
-            process.notify(worker.notice or Notice(0, False, True))
+            process.notify(worker.notice or Notice(0, False, True, False))
             self._page.cells[status.WORKER_ROWS] = max(
                 self._page.cells[status.WORKER_ROWS], self._free_rows.pop() + 1
             )

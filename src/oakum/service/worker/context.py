@@ -10,8 +10,8 @@ from oakum import _native
 from oakum.core.errors import ContextLost, OakumError
 from oakum.devices.device import Device
 from oakum.service import errors, weights
-from oakum.service.board import DEADLINE
-from oakum.service.protocol import Faulted
+from oakum.service.board import DEADLINE, HAS_STANDBY
+from oakum.service.protocol import HEAD_START, Faulted
 from oakum.service.worker import exiting
 from oakum.service.worker.forwarding import Forwarder
 
@@ -49,7 +49,11 @@ class ContextWatch:
             hint = weights.explain(error or RuntimeError(f"CUDA error: {verdict}"))
             # The guard's own ContextLost would only advise a new process.
             cause = (error.__cause__ or error) if isinstance(error, ContextLost) else error
+            pause = (
+                HEAD_START * self._board[HAS_STANDBY]
+            )  # Read first, since the standby is about to take over.
             self._forwarder.tell(Faulted(verdict, hint, None if cause is None else errors.pack(cause)))
+            time.sleep(pause)
             exiting.flush_files()  # They hold what earlier requests wrote.
             self._forwarder.hang_up()
         while True:

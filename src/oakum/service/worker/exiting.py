@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import io
+import itertools
 import os
 import threading
 import time
@@ -11,6 +12,8 @@ import weakref
 
 # Python would wait for ever for a thread that is no daemon, and never get to the atexit functions.
 _THREAD_SECONDS = 3.0
+# By id, since a class need not be hashable.
+_BUFFERED = {id(kind) for kind in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)}
 
 
 def prepare() -> None:
@@ -23,10 +26,10 @@ def prepare() -> None:
 
 def flush_files() -> None:
     """Python's own exit can lose what a file holds if that file is part of a cycle."""
-    for each in gc.get_objects():
-        if type(each) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
-            with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is broken, closed or in use.
-                each.flush()
+    objects = gc.get_objects()  # Perhaps a million, so they are sifted with no Python loop.
+    for each in itertools.compress(objects, map(_BUFFERED.__contains__, map(id, map(type, objects)))):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is broken, closed or in use.
+            each.flush()
 
 
 def begin(status: int) -> None:

@@ -118,7 +118,7 @@ def test_the_testing_page_has_exactly_the_simulated_drivers():
 def test_the_events_page_has_exactly_the_kinds():
     kinds = set(re.findall(r'post_notice\("(\w+)"', native_code()))
     for node in python_nodes():
-        if isinstance(node, ast.Call) and re.search(r"(?:emit|\bEvent)$", ast.unparse(node.func)):
+        if isinstance(node, ast.Call) and re.search(r"(?:[eE]mit|\bEvent)$", ast.unparse(node.func)):
             kinds |= {first.value for first in node.args[:1] if isinstance(first, ast.Constant)}
     assert set(first_column(text("docs/events.md"))) == kinds
 

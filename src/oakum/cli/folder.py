@@ -64,9 +64,8 @@ class _Contents:
                 with contextlib.suppress(FileExistsError):
                     os.symlink(target, path)
             self._watched = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
-            fcntl.flock(
-                self._watched, fcntl.LOCK_SH | fcntl.LOCK_NB
-            )  # systemd's cleaner skips a locked folder.
+            # systemd's cleaner skips a locked folder.
+            fcntl.flock(self._watched, fcntl.LOCK_SH | fcntl.LOCK_NB)
             fcntl.fcntl(self._watched, fcntl.F_NOTIFY, fcntl.DN_DELETE | fcntl.DN_MULTISHOT)
         if time.monotonic() > self._touched + _TOUCH_SECONDS:  # Other cleaners go by age.
             self._touched = time.monotonic()

@@ -225,10 +225,7 @@ class Reader:
             if isinstance(request.message, protocol.AwaitReady):
                 request.message.restarts = False
             session.held.append(request)
-        is_needed = not connection.was_told_to_close or not all(
-            each.is_withdrawn for each in session.held.copy()
-        )
-        if isinstance(origin, Owner) and is_needed:
+        if isinstance(origin, Owner) and (not connection.was_told_to_close or self._is_any_held_awaited()):
             self._replace_supervisor(origin, connection, text, ending)
         for request in (each for each, has_run in zip(taken, is_run, strict=True) if has_run):
             session.fail(request, Problem("WorkerDied", f"{text} The request was not run again."))
@@ -263,18 +260,21 @@ class Reader:
             request.wait = self._session.patience(request.message.wait)
         return time.monotonic() < request.arrived + request.wait
 
+    def _is_any_held_awaited(self) -> bool:
+        return not all(each.is_withdrawn for each in self._session.held.copy())
+
     def _send_held(self, now: float) -> None:
         session, connection, failure = self._session, self._session.connection, ""
         self._retry_at = now + _RETRY_SECONDS
-        may_come, requests = False, [session.held.popleft() for _ in range(len(session.held))]
-        if connection is None and not all(each.is_withdrawn for each in requests):
+        may_come, count = False, len(session.held)
+        if connection is None and self._is_any_held_awaited():
             try:
                 if isinstance(self._origin, Owner):
                     raise Unavailable(session.refusal)
                 connection = session.connect()
             except Unavailable as error:
                 failure, may_come = str(error), isinstance(error, greeting.NotYet)
-        for request in requests:
+        for request in [session.held.popleft() for _ in range(count)]:
             is_same = connection is not None and request.server in (None, connection.plan.identity)
             if request.is_withdrawn:
                 session.withdraw(request) if request.connection else session.settle(request)

@@ -85,9 +85,8 @@ class Session:
                 self.connections[connection.socket.fileno()] = connection
                 self._opened.add(connection)
                 self.plan, self.connection = connection.plan, connection
-                self.poller.register(
-                    connection.socket, select.EPOLLIN
-                )  # Last, as the reader may then end it.
+                # Last, since the reader may then end it.
+                self.poller.register(connection.socket, select.EPOLLIN)
             return connection
         finally:
             self._connecting.release()
@@ -102,9 +101,8 @@ class Session:
                     run()
 
     def wake(self) -> None:
-        with contextlib.suppress(
-            AttributeError, OSError
-        ):  # It has not started, has ended, or is due to wake.
+        # It may not have started, may have ended, or may be due to wake.
+        with contextlib.suppress(AttributeError, OSError):
             self._wakeup.send(b"!")
 
     def soon(self, chore: Callable[[], None]) -> None:
@@ -220,10 +218,8 @@ class Session:
             self.hold(request)  # The reader frees its arguments, wherever it had got to.
 
     def _connect_or_hold(self, wait: float | None) -> Connection | None:
-        if isinstance(self.origin, Owner) or (
-            self.held and self.patience(wait)
-        ):  # The reader is seeing to it.
-            return None
+        if isinstance(self.origin, Owner) or (self.held and self.patience(wait)):
+            return None  # The reader is seeing to it.
         try:
             return self.connect()
         except greeting.NotYet as error:

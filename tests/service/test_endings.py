@@ -401,6 +401,7 @@ def test_ctrl_c_in_submit_leaks_no_shared_memory():
 
     signal.signal(signal.SIGALRM, interrupt)
     with oakum.Service(lambda device: len).wait_ready(LONG) as service:
+        service(array)  # Opens the arena. Ctrl-C just after any call that opens a file loses its descriptor.
         while interrupts < 500:
             try:
                 armed = True

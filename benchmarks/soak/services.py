@@ -163,6 +163,11 @@ class Served(_Embattled):
             for scene in chance.choices([*traffic.honest(), *traffic.harmless(), traffic.frame], k=12):
                 scene(chance)
 
+    def come_to_rest(self):
+        for client in self._others:  # One whose supervisor was killed has no connection until it is used.
+            client.wait_ready(self._stage.patience)
+        super().come_to_rest()
+
     def close(self):
         super().close()
         for client in self._others:

@@ -11,7 +11,19 @@ import pytest
 
 import oakum
 from recovery.common import raises, start
-from service.common import LONG, MIB, family, free_memory, kinds, named, pids, quietly, reap_orphans, tidy
+from service.common import (
+    LONG,
+    MIB,
+    descriptors,
+    family,
+    free_memory,
+    kinds,
+    named,
+    pids,
+    quietly,
+    reap_orphans,
+    tidy,
+)
 from service.models import Gate, call, gpu_array
 from serving.common import command, serving
 from support import isolated
@@ -73,6 +85,7 @@ def test_a_reload_serves_the_new_code_on_the_new_weights_and_a_broken_one_change
                 service.reload(timeout=LONG)
         assert (service.restart(LONG)(), service.health().version, len(pids(service))) == ((2, 2), 2, 3)
         wait_until(lambda: list(family().values()).count("oakum-template") == 1)
+        wait_until(lambda: sum("oakum-code" in each for each in descriptors(named("oakum-super"))) == 1)
     assert list(dict.fromkeys(seen)) == [((1, 1), True), ((2, 2), True)]
     assert [reason for kind, reason in kinds(events) if kind == "reload"] == ["loaded", *["load_failed"] * 3]
 

@@ -29,7 +29,8 @@ class Source:
     def close(self) -> None:
         for template in self.templates.values():
             template.close()
-        self.is_closed = True
+        # Now, since its version is part of a cycle and may be collected much later.
+        self.files, self.is_closed = [], True
         # Freeing gigabytes takes seconds, and the next version is serving meanwhile.
         threading.Thread(target=self.store.close, daemon=True).start()
 

@@ -1,8 +1,11 @@
 #include "python/sharing.hpp"
 
 #include <nanobind/stl/string.h>
+#include <unistd.h>
 
+#include <atomic>
 #include <memory>
+#include <utility>
 
 #include "sharing/copy.hpp"
 #include "sharing/gpu_range.hpp"
@@ -13,6 +16,9 @@ namespace oakum::python {
 namespace {
 
 using namespace nb::literals;
+
+// Copying so much takes less time than getting the GIL back from another thread.
+constexpr std::size_t kQuickCopy = 64 << 10;
 
 // One of the Python objects that keep a mapping alive.
 struct Mapping {
@@ -77,6 +83,26 @@ void bind_gpu_range(nb::module_& module) {
       .def("close", [](Owner& self) { without_gil([&] { self.range->close(); }); });
 }
 
+// Python would lose a Ctrl-C that landed in a __del__ of its own.
+void bind_file(nb::module_& module) {
+  struct File {
+    ~File() {
+      // The last descriptor of shared memory frees its pages, which may take a while.
+      if (fd >= 0) without_gil([&] { ::close(fd); });
+    }
+    int fd;
+  };
+  nb::class_<File>(module, "File", nb::is_weak_referenceable(), nb::is_final())
+      .def(nb::init<int>(), "fd"_a)
+      .def_ro("fd", &File::fd)
+      .def("detach", [](File& self) { return std::exchange(self.fd, -1); });
+}
+
+bool compare_exchange(std::uintptr_t address, std::int64_t expected, std::int64_t desired) {
+  return std::atomic_ref(*reinterpret_cast<std::int64_t*>(address))
+      .compare_exchange_strong(expected, desired);
+}
+
 std::uintptr_t address_of(nb::handle buffer) {
   Py_buffer view;
   if (PyObject_GetBuffer(buffer.ptr(), &view, PyBUF_SIMPLE) != 0) throw nb::python_error();
@@ -90,10 +116,14 @@ std::uintptr_t address_of(nb::handle buffer) {
 void bind_sharing(nb::module_& module) {
   bind_host_mapping(module);
   bind_gpu_range(module);
+  bind_file(module);
+  module.def("compare_exchange", compare_exchange);
   module.def("shareable_page", [](int index) { return without_gil([&] { return shareable_page(index); }); });
   module.def("copy_bytes",
              [](int to_device, std::uintptr_t to, int from_device, std::uintptr_t from, std::size_t size) {
-               without_gil([&] { copy_bytes({to_device, to}, {from_device, from}, size); });
+               const auto copy = [&] { copy_bytes({to_device, to}, {from_device, from}, size); };
+               const bool is_quick = to_device == OAKUM_CPU && from_device == OAKUM_CPU && size <= kQuickCopy;
+               is_quick ? copy() : without_gil(copy);
              });
   module.def("address_of", address_of);
   module.def("announce_writes", announce_writes);

@@ -210,6 +210,17 @@ def borrow_handle(library: str, index: int, stream: object) -> Loan: ...
 # Memory that processes share
 
 @final
+class File:
+    """A descriptor that closes with its last reference, so never under a thread that is using it."""
+
+    def __init__(self, fd: int) -> None: ...
+    @property
+    def fd(self) -> int: ...
+    def detach(self) -> int: ...
+
+def compare_exchange(address: int, expected: int, desired: int, /) -> bool:
+    """Atomically replaces the 64-bit integer there, if it is as expected. Returns whether it was."""
+
 class HostMapping:
     """Part of a file, mapped until the last alias and view go. It keeps no descriptor.
 

@@ -168,6 +168,7 @@ def test_cancelling_drops_a_queued_request_and_a_running_one_finishes_unheard(tm
         queued = [service.submit(tally, tmp_path / "log", number) for number in range(4)]
         assert all(future.cancel() for future in (queued[0], queued[2], running))
         assert concurrent.futures.wait([running, queued[0]], timeout=0).not_done == set()
+        service.wait_ready()  # The supervisor reads in order, so it has heard.
         gate.open()
         assert service(os.getpid) == worker
         assert lines(tmp_path / "log") == ["1", "3"]
@@ -191,6 +192,7 @@ def test_ctrl_c_drops_a_queued_call_and_kills_the_worker_of_a_running_one(tmp_pa
         with raises(KeyboardInterrupt):
             service(tally, tmp_path / "log")
         os.kill(worker, signal.SIGINT)
+        service.wait_ready()
         gate.open()
         assert (other.result(LONG), service(os.getpid), lines(tmp_path / "log")) == ("unharmed", worker, [])
 
@@ -338,6 +340,7 @@ def test_asyncio_awaits_iterates_and_cancels(tmp_path):
         queued.cancel()
         waiting.cancel()
         await asyncio.wait([queued, waiting])
+        service.wait_ready()
         gate.open()
         await running
         async with service.astream(itertools.count) as stream:

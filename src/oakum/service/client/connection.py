@@ -25,8 +25,8 @@ class Connection(Channel):
         self.is_lost = self.was_told_to_close = False
         self.refusal: str | None = None
         """Why no more requests may be sent on it, although the supervisor lives."""
-        self.borrowed: set[tuple[int, int]] = set()
-        """The arena and offset of each result that has come in a block, and has not been read."""
+        self.borrowed: dict[tuple[int, int], object] = {}
+        """By arena and offset, a weak reference to each outcome in a block that has not been read."""
         self._cell = 0
 
     def welcome(self, message: protocol.Welcome, files: list[File] | None) -> None:

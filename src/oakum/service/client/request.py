@@ -4,6 +4,7 @@ import contextlib
 import logging
 import pickle
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from functools import partial
@@ -37,7 +38,7 @@ class Carrier(Protocol):
 class Outcome:
     """An answer, an item or an error. It is unpickled by whoever wants it, so a slow one delays no other."""
 
-    __slots__ = ("_carrier", "_connection", "_files", "message")
+    __slots__ = ("__weakref__", "_carrier", "_connection", "_files", "message")
 
     def __init__(
         self,
@@ -48,7 +49,9 @@ class Outcome:
     ) -> None:
         self.message, self._carrier, self._connection, self._files = message, carrier, connection, files
         if connection is not None and type(block := getattr(message, "parcel", None)) is Block:
-            connection.borrowed.add((block.arena, block.offset))
+            # Not __del__, which would run for every outcome, and lose any Ctrl-C that landed in it.
+            release = partial(_release, carrier, connection, block)
+            connection.borrowed[block.arena, block.offset] = weakref.ref(self, release)
 
     @property
     def device(self) -> Device | None:
@@ -75,17 +78,16 @@ class Outcome:
             add_note(error, f"The worker's answer to {self._carrier.name} could not be unpickled here.")
             raise
         finally:
-            self._release()
+            connection, self._connection, self._files = self._connection, None, None
+            if connection is not None and type(parcel) is Block:
+                _release(self._carrier, connection, parcel)
 
-    def _release(self) -> None:
-        connection, self._connection, self._files = self._connection, None, None
-        if connection is not None and type(block := getattr(self.message, "parcel", None)) is Block:
-            connection.borrowed.discard((block.arena, block.offset))
-            self._carrier.post(connection, Release(block))
-            if connection.is_lost:
-                connection.hang_up()
 
-    __del__ = _release
+def _release(carrier: Carrier, connection: Connection, block: Block, _: object = None) -> None:
+    if connection.borrowed.pop((block.arena, block.offset), None):
+        carrier.post(connection, Release(block))
+        if connection.is_lost:
+            connection.hang_up()
 
 
 class Request:

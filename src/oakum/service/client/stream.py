@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, Self
@@ -32,6 +33,8 @@ class StreamRequest(Request):
         """The one that opened it, and those that have read it."""
         self.reader: object = None
         """What read it last: a task, or the id and code of a frame."""
+        self.iterator: object = None
+        """Until its end, a weak reference that withdraws it. Ctrl-C in a ``__del__`` would be lost."""
 
     @property
     def is_paused(self) -> bool:
@@ -63,7 +66,7 @@ class StreamRequest(Request):
 
     def finish(self, outcome: Outcome) -> None:
         if self.outcome is None:
-            self.outcome = outcome
+            self.outcome, self.iterator = outcome, None
             self.add(outcome)
 
     def disinherit(self, outcome: Outcome) -> None:
@@ -77,6 +80,7 @@ class _Reader:
     def __init__(self, carrier: Carrier, request: StreamRequest, keep_alive: object) -> None:
         self._carrier, self._request, self._keep_alive = carrier, request, keep_alive
         self._taken = 0
+        request.iterator = weakref.ref(self, lambda _: carrier.withdraw(request))
 
     @property
     def device(self) -> Device | None:
@@ -94,7 +98,7 @@ class _Reader:
         with contextlib.suppress(queue.Empty):
             while True:
                 request.outcomes.get_nowait()
-        request.outcome = Outcome(Answer(0, None, None), self._carrier)
+        request.outcome, request.iterator = Outcome(Answer(0, None, None), self._carrier), None
         request.add(request.outcome)
 
     def _take(self, seconds: float | None) -> Outcome | None:
@@ -123,10 +127,6 @@ class _Reader:
         except BaseException:
             self.close()
             raise
-
-    def __del__(self) -> None:
-        if self._request.outcome is None:
-            self._carrier.withdraw(self._request)
 
 
 class Stream(_Reader):

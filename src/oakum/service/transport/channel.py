@@ -5,13 +5,13 @@ A packet is sent and received whole or not at all, so threads can share a channe
 
 import array
 import errno
-import os
 import select
 import socket
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from oakum._native import File as File
 from oakum.service.protocol import Record, encode
 
 LARGEST_PACKET = 48 << 10
@@ -25,25 +25,8 @@ _ANCILLARY = socket.CMSG_SPACE(MOST_DESCRIPTORS * 4)
 _CLOSE_ON_EXEC, _TRUNCATED = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_CTRUNC)
 
 
-class File:
-    """A descriptor that closes with its last reference, so never under a thread that is using it."""
-
-    __slots__ = ("__weakref__", "fd")
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    def detach(self) -> int:
-        fd, self.fd = self.fd, -1
-        return fd
-
-    def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        if self.fd >= 0:
-            close(self.fd)
-
-
 class Socket(socket.socket):
-    """The same for a socket. It never blocks, whatever ``socket.setdefaulttimeout`` says."""
+    """It closes with its last reference, and never blocks, whatever ``socket.setdefaulttimeout`` says."""
 
     def __init__(self, descriptor: int) -> None:
         super().__init__(fileno=descriptor)

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from oakum.recovery.guard import guard
     from oakum.recovery.sleeping import sleep, wake
     from oakum.recovery.slots import Slots
+    from oakum.service.batching.decorator import batched
     from oakum.service.client.remote import connect
     from oakum.service.client.service import Service
     from oakum.service.health import Health
@@ -72,6 +73,7 @@ __all__ = [
     "Unavailable",
     "WorkerDied",
     "allocate",
+    "batched",
     "classify",
     "configure",
     "connect",
@@ -114,6 +116,7 @@ _NAMES_BY_MODULE = {
     "recovery.guard": "guard",
     "recovery.sleeping": "sleep wake",
     "recovery.slots": "Slots",
+    "service.batching.decorator": "batched",
     "service.client.service": "Service",
     "service.health": "Health",
     "service.client.remote": "connect",

@@ -129,3 +129,32 @@ def keep(array):
 
 def range_of_kept():
     return int(_kept[-1].min()), int(_kept[-1].max())
+
+
+class Held:
+    """A model whose worker can be held, so that the test decides which requests are waiting together."""
+
+    def __init__(self, function):
+        self.run = function
+
+    def hold(self, gate):
+        gate.hold()
+
+
+def together(service, folder, calls, view=None):
+    """The futures of calls to ``run``, all of which had arrived before any started."""
+    gate = Gate(folder, f"gate{time.monotonic_ns()}")
+    service.method("hold").submit(gate)
+    gate.await_arrivals()
+    futures = [(view or service).method("run").submit(*args, **kwargs) for args, kwargs in calls]
+    service.wait_ready(60)  # The supervisor reads in order, so it has them.
+    gate.open()
+    return futures
+
+
+def each(*items):
+    return [((item,), {}) for item in items]
+
+
+def outcomes(futures):
+    return [future.exception(60) or future.result() for future in futures]

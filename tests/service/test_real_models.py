@@ -6,6 +6,7 @@ import pytest
 
 import oakum
 from service.common import LONG, pids, quietly
+from service.models import Held, each, outcomes, together
 from support import isolated
 from support.driver import wait_until
 
@@ -71,3 +72,21 @@ def test_five_ways_to_run_four_real_models_give_equal_answers(sources):
     direct = load(oakum.cpu())(TEXTS)
     assert [dtype for dtype, _ in direct] == ["torch.float32", "float32", "float32", "float64"]
     assert [way for way, answer in answers.items() if answer != direct] == []
+
+
+@isolated(on="none", timeout=280, env={"OMP_NUM_THREADS": "1"})
+def test_batched_embeddings_match_single_ones(sources, tmp_path):
+    import numpy as np
+
+    def load(device):
+        import sentence_transformers
+
+        model = sentence_transformers.SentenceTransformer(sources[0], device="cpu")
+        return Held(oakum.batched(lambda texts: model.encode(texts, batch_size=64), max_size=64))
+
+    texts = [" ".join(["Tarred rope seals seam", *map(str, range(count))]) for count in range(24)]
+    with oakum.Service(load) as service:
+        single = [service.method("run")(text) for text in texts]
+        merged = outcomes(together(service, tmp_path, each(*texts)))
+        assert service.health().batches == len(texts) + 1
+    assert np.abs(np.array(single) - merged).max() < 1e-6 < np.abs(np.diff(single, axis=0)).max(axis=1).min()

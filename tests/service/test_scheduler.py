@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections import Counter
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,8 +15,12 @@ from oakum.service.scheduling.scheduler import Scheduler
 from oakum.service.scheduling.state import Client, Progress, Request, State
 
 MIB = 1 << 20
-ENDS = (actions.Pass, actions.Fail, actions.Drop)
-METHODS = {"capped": Rules(slots=Cap("group", 1)), "sibling": Rules(slots=Cap("group", 1))}
+METHODS = {
+    "capped": Rules(slots=Cap("group", 1)),
+    "sibling": Rules(slots=Cap("group", 1), batch=2),
+    "batched": Rules(batch=3),
+    "once": Rules(batch=3, retry=False),
+}
 picks = st.integers(0, 7)
 
 
@@ -34,51 +39,74 @@ class World:
         self.ids = itertools.count(1)
         self.requests, self.outcomes = [], {}
         self.waiters = {}
-        self.living, self.doomed = [], set()
-        self.started = {}  # By worker: the request, and when.
+        self.living, self.doomed, self.lost = [], set(), set()
+        self.started = {}  # By request: when. Only while its worker has it.
         self.paused = {}
-        self.has_run = set()
+        self.deaths = Counter()  # By request: the workers that were lost while it was running.
+        self.may_run_again = {}  # By request, once it has run.
         self.tick()
 
     def act(self):
         due = self.scheduler.actions
         while due:
             match action := due.pop(0):
-                case actions.Pass() | actions.Fail() | actions.Drop():
-                    assert action.request not in self.outcomes, "answered twice"
-                    self.outcomes[action.request] = action
-                case actions.Send(worker, request):
+                case actions.Pass(_, requests):
+                    self.end(requests, action)
+                case actions.Fail(request) | actions.Drop(request):
+                    self.end([request], action)
+                case actions.Send(worker, request) if request.worker is worker:
                     assert worker in self.living
-                    assert worker not in self.doomed or worker.request is not request
-                    assert request not in self.has_run or (request.device, worker.device) == ("cpu", "cpu"), (
-                        "ran twice"
-                    )
+                    assert worker not in self.doomed
+                    assert self.may_run_again.get(request, True), "ran twice"
+                    assert not request.is_suspect or list(worker.requests) == [request]
+                    self.started.pop(request, None)
+                case actions.Recall(worker, requests):
+                    if requests := [each for each in requests if each.worker is worker]:
+                        started = self.lose(worker) if worker.verdict else self.started
+                        self.scheduler.recalled(worker, requests, started, self.now)
                 case actions.Resolve(client, id, problem):
                     assert self.waiters[client, id] == "waiting"
                     self.waiters[client, id] = problem
                 case actions.Start(worker):
                     self.living.append(worker)
                 case actions.Stop(worker, _):
-                    assert worker.request is None
+                    assert not worker.requests
                     self.doomed.add(worker)
                 case actions.Kill(worker):
                     self.doomed.add(worker)
-                case actions.CloseStream(worker, _):
-                    self.paused.pop(worker, None)
+                case actions.CloseStream(_, request):
+                    self.paused.pop(request, None)
 
-    def has_started(self, worker):
-        return worker.request is not None and self.started.get(worker, [None])[0] is worker.request
+    def end(self, requests, action):
+        for request in requests:
+            assert request not in self.outcomes, "answered twice"
+            self.outcomes[request] = action
+
+    def running(self, worker):
+        return [request for request in worker.requests if request in self.started]
+
+    def lose(self, worker):
+        """What it had started. Only a request that had company may run again."""
+        started = self.running(worker)
+        for request in started if worker not in self.lost else ():
+            self.deaths[request] += 1
+            self.may_run_again[request] = len(started) > 1 and request.rules.retry and not request.has_yielded
+        self.lost.add(worker)
+        return started
 
     def tick(self, seconds=0.0):
         self.now += seconds
-        progress = {}
-        for worker in self.living:
-            has_started = self.has_started(worker)
-            is_running = has_started and worker not in self.paused
-            deadline = self.started[worker][1] + worker.request.timeout if is_running else math.inf
-            progress[worker] = Progress(has_started, deadline, self.paused.get(worker, math.inf))
+        progress = {
+            worker: Progress({each: self.times(each) for each in self.running(worker)})
+            for worker in self.living
+        }
         self.scheduler.tick(self.now, progress)
         self.act()
+
+    def times(self, request):
+        if request in self.paused:
+            return math.inf, self.paused[request]
+        return self.started[request] + request.timeout, math.inf
 
     def catch_up(self):
         self.act()
@@ -105,28 +133,42 @@ class World:
         return [worker for worker in self.living if worker not in self.doomed and worker.state in states]
 
     def busy(self):
-        return [worker for worker in self.healthy(State.active, State.draining) if worker.request]
+        return [
+            worker for worker in self.healthy(State.active, State.draining, State.standby) if worker.requests
+        ]
 
     def load(self, worker):
         limit = 100 * MIB if self.plan.is_limited and worker.device != "cpu" else None
         self.scheduler.loaded(worker, 2 * MIB, limit, METHODS, self.now)
         self.catch_up()
 
-    def start(self, worker):
-        if not self.has_started(worker):
-            self.started[worker] = worker.request, self.now
-            self.has_run.add(worker.request)
+    def start(self, worker, count=3):
+        """Its oldest requests, of which it runs a batch or several at once."""
+        for request in list(worker.requests)[:count]:
+            self.started.setdefault(request, self.now)
+            self.may_run_again[request] = False
 
-    def reply(self, worker, **outcome):
-        self.start(worker)
-        self.paused.pop(worker, None)
-        self.scheduler.replied(worker, self.now, **outcome)
+    def reply(self, worker, count=3, diverts=False, kept=0):
+        self.start(worker, count)
+        requests = list(worker.requests)[:count]
+        for request in requests:
+            del self.started[request]
+            self.paused.pop(request, None)
+        diverted = requests[:diverts]
+        self.may_run_again |= dict.fromkeys(diverted, True)
+        self.scheduler.replied(worker, requests, self.now, diverted=diverted, kept=kept)
+        self.catch_up()
+
+    def fault(self, worker):
+        self.doomed.add(worker)
+        self.scheduler.faulted(
+            worker, Problem("ContextLost", "Lost.\nsecret"), "", self.lose(worker), self.now
+        )
         self.catch_up()
 
     def exit(self, worker):
-        has_started = self.has_started(worker)
         self.living.remove(worker)
-        self.scheduler.exited(worker, Problem("WorkerDied", "died"), "", self.now, has_started=has_started)
+        self.scheduler.exited(worker, Problem("WorkerDied", "died"), "", self.lose(worker), self.now)
         self.catch_up()
 
     def make_progress(self):
@@ -145,7 +187,8 @@ class World:
 class Service(RuleBasedStateMachine):
     @initialize(
         workers=st.integers(1, 3),
-        standby=st.integers(0, 1),
+        standby=st.integers(0, 2),
+        concurrency=st.sampled_from([1, 1, 3]),
         gpus=st.integers(1, 2),
         timeout=st.sampled_from([None, 2.0]),
         idle=st.sampled_from([None, 1.0]),
@@ -171,13 +214,13 @@ class Service(RuleBasedStateMachine):
 
     @rule(
         client=picks,
-        count=st.integers(1, 4),
-        method=st.sampled_from(["", "", "capped", "sibling"]),
+        count=st.integers(1, 6),
+        method=st.sampled_from(["", "", *METHODS, "batched"]),
         size=st.sampled_from([1, 1, 400]),
         timeout=st.sampled_from([None, 0.5, math.inf]),
         wait=st.sampled_from([None, None, 0, 0.5]),
         device=st.sampled_from([None, None, "cpu", "cuda:1"]),
-        is_stream=st.booleans(),
+        is_stream=st.sampled_from([False, False, True]),
     )
     def submit(self, client, count, **fields):
         for _ in range(count):
@@ -207,32 +250,32 @@ class Service(RuleBasedStateMachine):
             self.scheduler.load_failed(worker, Problem("Unavailable", "no"), self.world.now, **how)
             self.world.doomed.add(worker)
 
-    @rule(number=picks, pauses=st.booleans())
-    def a_request_starts(self, number, pauses):
+    @rule(number=picks, count=st.integers(1, 3), pauses=st.booleans())
+    def requests_start(self, number, count, pauses):
         for worker in self.pick(self.world.busy(), number):
-            self.world.start(worker)
-            if pauses and worker.request.is_stream and worker.request.is_heard:
-                self.world.paused[worker] = self.world.now
+            self.world.start(worker, count)
+            for request in self.world.running(worker):
+                if pauses and request.is_stream and request.is_heard:
+                    self.world.paused[request], request.has_yielded = self.world.now, True
 
-    @rule(number=picks, diverts=st.booleans(), kept=st.sampled_from([0, 0, MIB]))
-    def a_worker_replies(self, number, diverts, kept):
+    @rule(number=picks, count=st.integers(1, 3), diverts=st.booleans(), kept=st.sampled_from([0, 0, MIB]))
+    def a_worker_replies(self, number, count, diverts, kept):
         for worker in self.pick(self.world.busy(), number):
-            self.world.reply(worker, diverts=diverts and worker.device != "cpu", kept=kept)
+            self.world.reply(worker, count, diverts and worker.device != "cpu", kept)
 
-    @rule(number=picks, how=st.sampled_from(["fault", "hang up", "exit"]))
-    def a_worker_dies(self, number, how):
+    @rule(number=picks, is_busy=st.booleans(), how=st.sampled_from(["fault", "hang up", "exit"]))
+    def a_worker_dies(self, number, is_busy, how):
         world = self.world
-        for worker in self.pick(world.living, number):
-            has_started = world.has_started(worker)
+        for worker in self.pick(world.busy() if is_busy else world.living, number):
+            if is_busy:
+                world.start(worker)
+            world.doomed.add(worker)
             if how == "fault" and worker.has_loaded:
-                self.scheduler.faulted(
-                    worker, Problem("ContextLost", ""), "", world.now, has_started=has_started
-                )
+                world.fault(worker)
             elif how == "hang up":
-                self.scheduler.hung_up(worker, world.now, has_started=has_started)
+                self.scheduler.hung_up(worker, world.lose(worker), world.now)
             else:
                 world.exit(worker)
-            world.doomed.add(worker)
 
     @rule(seconds=st.sampled_from([0.01, 0.3, 1.5, 4.0, 700.0]))
     def time_passes(self, seconds):
@@ -260,18 +303,18 @@ class Service(RuleBasedStateMachine):
     def every_request_is_in_exactly_one_place(self):
         self.world.catch_up()
         queue = self.scheduler.dispatcher.queue
-        queued, running = list(queue), [worker.request for worker in self.world.living if worker.request]
+        queued, running = list(queue), [each for worker in self.world.living for each in worker.requests]
         assert sorted(each.id for each in [*queued, *running, *self.world.outcomes]) == [
             each.id for each in self.world.requests
         ]
         assert (queue.length, queue.bytes) == (len(queued), sum(each.size for each in queued))
-        assert self.scheduler.dispatcher.running == len(running)
+        assert self.scheduler.dispatcher.placement.requests == len(running)
         assert set(self.scheduler.versions.workers()) == set(self.world.living)
 
     @invariant()
     def none_waits_while_a_worker_could_take_it(self):
         self.world.catch_up()
-        running = [worker.request.slot for worker in self.world.living if worker.request]
+        running = [lane.slot for worker in self.world.living for lane in worker.lanes.values()]
         for request, worker in itertools.product(
             self.scheduler.dispatcher.queue, self.world.healthy(State.active)
         ):
@@ -279,9 +322,18 @@ class Service(RuleBasedStateMachine):
                 continue
             cap = request.route.cap(worker.device)
             is_capped = cap is not None and running.count((worker.device, cap.group)) >= cap.count
-            assert worker.request or is_capped or worker.device not in request.route.devices
+            is_held_back = worker.pool.isolating if request.is_suspect else self.scheduler.dispatcher.suspects
+            assert worker.requests or is_capped or is_held_back or worker.device not in request.route.devices
             assert request.expires > self.world.now
         assert all(running.count(slot) == 1 for slot in running if slot)
+
+    @invariant()
+    def a_request_costs_at_most_two_workers_and_a_suspect_runs_alone(self):
+        self.world.catch_up()
+        assert max(self.world.deaths.values(), default=0) <= 2
+        for worker in self.world.living:
+            assert len(worker.lanes) <= self.world.plan.concurrency
+            assert len(worker.requests) < 2 or not any(each.is_suspect for each in worker.requests)
 
     @invariant()
     def the_workers_stay_within_the_limit(self):

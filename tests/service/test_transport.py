@@ -31,7 +31,11 @@ class Pipe:
 
     def borrow(self, parcel):
         is_inline = isinstance(parcel, bytes)
-        return pickle.loads(parcel) if is_inline else self.inbox.borrow(parcel, self.outbox.file, "The value")
+        return (
+            pickle.loads(parcel)
+            if is_inline
+            else self.inbox.borrow(parcel, self.outbox.file, "The value", None)
+        )
 
     def take(self, parcel):
         if isinstance(parcel, bytes):
@@ -143,7 +147,7 @@ def test_an_argument_that_is_kept_is_never_overwritten_and_pins_nothing_else(req
     for n in range(40):
         parcel = requests.pack([np.full(size, n, "u1") for size in (2 * MiB, MiB, 20_000)])
         kept += [array[5:][::2] for array in requests.borrow(parcel)[1:]]
-        requests.inbox.end_loans()
+        requests.inbox.end_loans(None)
         requests.release(parcel)
     requests.outbox.trim(0)
     assert [(view.min(), view.max()) for view in kept] == [(n // 2, n // 2) for n in range(80)]
@@ -158,7 +162,7 @@ def test_a_write_to_an_argument_reaches_neither_the_block_nor_a_later_request(re
             assert (array.min(), array.max()) == (n, n)
             array[MiB] = 99
         del array
-        requests.inbox.end_loans()
+        requests.inbox.end_loans(None)
         requests.inbox.recycle()
         requests.release(parcel)
 

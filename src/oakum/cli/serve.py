@@ -45,6 +45,7 @@ def serve(
     devices: Annotated[list[str] | None, _service("LIST", "Such as cuda:0,cuda:1, or all.")] = None,
     workers: Annotated[int | None, _service("N", "Processes that serve on each device: 1.")] = None,
     standby: Annotated[int | None, _service("N", "Loaded spares on each device: 0.")] = None,
+    concurrency: Annotated[int | None, _service("N", "Requests at once in each worker: 1.")] = None,
     warmup: Annotated[str | None, _service("JSON", "A list of arguments for each new worker.")] = None,
     timeout: Annotated[str, _service("TIME", "How long a request may run: 5m.")] = "5m",
     load_timeout: Annotated[str | None, _service("TIME", "How long loading may take: 600.")] = None,

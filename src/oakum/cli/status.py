@@ -92,20 +92,20 @@ def _describe(found: Status) -> RenderableType:
     table.add_column(overflow="fold")
     age = found["oldest_running"]
     oldest = [] if age is None else [f"the oldest has run for {_duration(age)}"]
+    batches = (
+        ["{batches} batches, of {batch_size:.1f} on average".format_map(found)] if found["batches"] else []
+    )
+    counts = ("faults", "restarts", "retries", "splits", "fallbacks", "isolations")
     sections = {
         "Service": [
             f"{found['name']}, version {found['version']}, pid {found['pid']}, "
             f"up {_duration(found['uptime'])}"
         ],
-        "State": [found["state"]],
+        "State": list(filter(None, [found["state"], found["reason"]])),
         "Workers": [_worker(worker) for worker in found["workers"]],
         "Queue": ["{queued} waiting, {running} running; clients: {clients}".format_map(found), *oldest],
-        "Requests": ["{completed} completed, {failed} failed".format_map(found)],
-        "Recovery": [
-            ", ".join(
-                f"{name}: {found[name]}" for name in ("faults", "restarts", "retries", "splits", "fallbacks")
-            )
-        ],
+        "Requests": ["{completed} completed, {failed} failed".format_map(found), *batches],
+        "Recovery": [", ".join(f"{name}: {found[name]}" for name in counts)],
         "Memory": [
             f"{format_size(found['shared_bytes'])} of shared weights",
             *(_card(name, card) for name, card in found["devices"].items()),

@@ -12,7 +12,9 @@ class Listener(Protocol):
 
     def call_began(self, name: str) -> None: ...
     def call_ended(self, span: "CallSpan", outcome: str) -> None: ...
-    def request_ended(self, name: str, arrived: float, device: str | None, outcome: str) -> None: ...
+    def request_ended(
+        self, name: str, arrived: float, device: str | None, outcome: str, batch: int
+    ) -> None: ...
 
 
 listeners: list[Listener] = []
@@ -43,9 +45,9 @@ class CallSpan:
         self.device, self.waited = device, time.monotonic() - self._began
 
 
-def end_request(name: str, arrived: float, device: str | None, outcome: str) -> None:
+def end_request(name: str, arrived: float, device: str | None, outcome: str, batch: int) -> None:
     for listener in list(listeners):
-        listener.request_ended(name, arrived, device, outcome)
+        listener.request_ended(name, arrived, device, outcome, batch)
 
 
 def _outcome(error: BaseException | None) -> str:

@@ -5,7 +5,8 @@ import gc
 import itertools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 from oakum._native import CPU, driver_started
@@ -37,6 +38,10 @@ class CuPy(Adapter):
 
     def move(self, array: Any, index: int) -> Any:
         return array.get(order="A") if index == CPU else self.module.asarray(array)
+
+    def thread_modes(self) -> Callable[[], AbstractContextManager[object]] | None:
+        stream = self.module.cuda.get_current_stream() if self.started() else None
+        return (lambda: stream) if stream is not None and stream.ptr else None
 
     def device_text(self, spec: Any) -> str | None:
         return f"cuda:{spec.id}" if isinstance(spec, self.module.cuda.Device) else None

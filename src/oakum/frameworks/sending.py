@@ -5,6 +5,7 @@ An array's bytes stay out of the pickle. ``carry(size, write)`` gives what stand
 it may build the array, or bytes that it must copy.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -16,6 +17,8 @@ from oakum.frameworks.torch import TORCH
 
 Write = Callable[[memoryview], object]
 Carry = Callable[[int, Write], object]
+
+_LARGEST_ROW = 16 << 10
 
 
 def reduce_array(value: Any, carry: Carry, reply: bool) -> Any:
@@ -31,6 +34,69 @@ def reduce_array(value: Any, carry: Carry, reply: bool) -> Any:
     return None
 
 
+class Row:
+    """One small row of an array, which plain ``pickle`` sends as ``reduce_array`` would, and much sooner."""
+
+    __slots__ = ("_reduced",)
+
+    def __init__(self, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+        self._reduced = rebuild, arguments
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return self._reduced
+
+
+def rows_to_send(array: Any) -> list[Any]:
+    """The array's rows, after one copy to the host."""
+    rebuild: Callable[..., Any]
+    form: tuple[Any, ...]
+    if TORCH.loaded() and TORCH.owns(array):
+        torch, array = TORCH.module, array.detach().cpu()
+        is_plain = type(array) is torch.Tensor and array.layout is torch.strided and not array.is_quantized
+        if not (is_plain and 0 < array.nbytes <= _LARGEST_ROW * len(array)):
+            return list(array)
+        array = array.resolve_conj().resolve_neg().contiguous()
+        dtype = str(array.dtype).removeprefix("torch.")
+        rebuild, form, data = (
+            _tensor,
+            (tuple(array.shape[1:]), array.stride()[1:], dtype, False),
+            bytearray(array.nbytes),
+        )
+        copy_bytes(CPU, address_of(data), CPU, array.data_ptr(), len(data))
+    else:
+        if CUPY.loaded() and CUPY.owns(array):
+            synchronize(CUPY.place_of(array))
+            array = array.get()
+        elif not (NUMPY.loaded() and NUMPY.owns(array)):
+            array = NUMPY.load().asarray(array)
+        is_plain = type(array) is NUMPY.module.ndarray and array.ndim > 1 and not array.dtype.hasobject
+        if not (is_plain and 0 < array.nbytes <= _LARGEST_ROW * len(array)):
+            return list(array)
+        rebuild, form, data = (
+            _numpy_array,
+            (array.shape[1:], _short_name(array.dtype), "C"),
+            bytearray(array.tobytes()),
+        )
+    size = len(data) // len(array)
+    return [Row(rebuild, (data[at : at + size], *form)) for at in range(0, len(data), size)]
+
+
+def find_quick(module: str, name: str) -> Any:
+    """For an unpickler: that function, if it only rebuilds an array and imports nothing. Otherwise None."""
+    if module == __name__:
+        adapter, rebuild = _REBUILDERS.get(name, (None, None))
+        return rebuild if adapter and adapter.loaded() else None
+    is_scalar = (
+        module.partition(".")[0] == NUMPY.module_name and name in ("scalar", "dtype") and NUMPY.loaded()
+    )
+    return getattr(sys.modules.get(module), name, None) if is_scalar else None
+
+
+def _short_name(dtype: Any) -> Any:
+    """A dtype takes longer to pickle than a small array's bytes."""
+    return dtype.char if dtype.isbuiltin == 1 else dtype
+
+
 def _order(array: Any) -> str:
     return "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
 
@@ -38,7 +104,7 @@ def _order(array: Any) -> str:
 def _reduce_numpy(array: Any, carry: Carry) -> Any:
     if array.dtype.hasobject or not array.dtype.itemsize:
         return None
-    form = array.shape, array.dtype, _order(array)
+    form = array.shape, _short_name(array.dtype), _order(array)
 
     def write(memory: memoryview) -> None:
         if array.flags.forc:
@@ -56,7 +122,7 @@ def _reduce_cupy(array: Any, carry: Carry) -> Any:
         synchronize(index)
         copy_bytes(CPU, address_of(memory), index, compact.data.ptr, compact.nbytes)
 
-    return _numpy_array, (carry(array.nbytes, write), array.shape, array.dtype, _order(array))
+    return _numpy_array, (carry(array.nbytes, write), array.shape, _short_name(array.dtype), _order(array))
 
 
 def _is_lent(data: object) -> bool:
@@ -120,3 +186,6 @@ def _tensor_of_kind(plain: Any, kind: type, attributes: dict[str, object]) -> An
     tensor = plain.as_subclass(kind)
     vars(tensor).update(attributes)
     return tensor
+
+
+_REBUILDERS = {"_numpy_array": (NUMPY, _numpy_array), "_tensor": (TORCH, _tensor)}

@@ -10,6 +10,7 @@ from oakum.core.locks import ProcessLock
 from oakum.devices.report import report
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.service import status, usage
+from oakum.service.batching.decorator import Batched
 from oakum.service.client.control import Controls
 from oakum.service.health import Health
 
@@ -45,6 +46,7 @@ _METRICS = {
     "service_retries_total": ("model", "Attempts made again after out-of-memory."),
     "service_splits_total": ("model", "Times that a batch was halved."),
     "service_fallbacks_total": ("model", "Requests that went to the CPU instead of a GPU."),
+    "service_isolations_total": ("model", "Times that requests which had failed together were run apart."),
     "service_last_fault_timestamp_seconds": ("model", "When the last fault happened, since the epoch."),
     "service_shared_weights_bytes": ("model", "The size of the shared weights, over all devices."),
     "service_worker_memory_bytes": ("model device role", "What workers hold, with their contexts."),
@@ -59,6 +61,7 @@ _METRICS = {
 _HISTOGRAMS = {
     "service_queued_seconds": (status.TIME_QUEUED, "How long answered requests waited for a worker."),
     "service_running_seconds": (status.TIME_RUNNING, "How long they then took."),
+    "service_batch_size": (status.BATCH_SIZES, "The requests in each batch that gave answers."),
 }
 # A series of these that has gone would leave its last value on a graph, and an alert on it silent.
 _FALL_TO_ZERO = ("service_workers", "service_worker_memory_bytes", "memory_live_bytes", "memory_cached_bytes")
@@ -119,8 +122,8 @@ class Collector(registry.Collector):
             health, page = each._look()
             yield from _of_service(label, health, page and page.summary(), self._meters[label])
             for name, family in histograms.items() if page else ():
-                counts, total = page.histogram(_HISTOGRAMS[name][0])
-                bounds = [*map(str, map(float, status.BUCKETS)), "+Inf"]
+                counts, total = page.histogram(place := _HISTOGRAMS[name][0])
+                bounds = [*map(str, map(float, status.BOUNDS[place])), "+Inf"]
                 family.add_metric(
                     [label], list(zip(bounds, itertools.accumulate(counts), strict=True)), total
                 )
@@ -135,8 +138,8 @@ class Collector(registry.Collector):
 
 def _identify(watched: object) -> tuple[bool, str]:
     """Whether it is a guard, and its name."""
-    if isinstance(watched, Guarded | GuardedMethod):
-        return True, watched.__qualname__
+    if isinstance(watched.function if isinstance(watched, Batched) else watched, Guarded | GuardedMethod):
+        return True, watched.__qualname__  # type: ignore[attr-defined]
     if isinstance(watched, Controls):
         return False, watched._handle.name
     raise TypeError(f"Collector takes guarded functions, services and clients, not {watched!r:.80}.")
@@ -183,7 +186,7 @@ def _of_service(
     yield "service_version", (label,), health.version
     yield "service_requests_total", (label, "completed"), health.completed
     yield "service_requests_total", (label, "failed"), health.failed
-    for name in ("faults", "restarts", "retries", "splits", "fallbacks"):
+    for name in ("faults", "restarts", "retries", "splits", "fallbacks", "isolations"):
         yield f"service_{name}_total", (label,), getattr(health, name)
     if health.last_fault is not None:
         yield "service_last_fault_timestamp_seconds", (label,), health.last_fault.time

@@ -17,6 +17,12 @@ from oakum.recovery.sizing import Fit, fit_key
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
+class Items(list[Any]):
+    """A batch that knows its ``Batch.width``."""
+
+    width = 0
+
+
 class Splitter:
     """Knows where a function's batch parameters are."""
 
@@ -107,9 +113,9 @@ class Splitter:
 
     def _measure(self, value: Any, label: str, lengths: dict[str, int]) -> int:
         """Notes the length of each column, and returns the array elements in one item."""
-        if type(value) is list:
+        if type(value) is list or type(value) is Items:
             lengths[label] = len(value)
-            return 0
+            return value.width if type(value) is Items else 0
         if adapter_for(value) and (shape := value.shape):
             self._array_types.add(type(value))
             lengths[label] = shape[0]

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import inspect
-import sys
 import types
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, Generic, ParamSpec, Self, Ty
 from oakum.recovery.attempts import Job
 from oakum.recovery.batches import Arguments
 from oakum.recovery.call import Call
+from oakum.recovery.decorated import Decorated, decorate
 from oakum.recovery.policy import Policy, read_policy, refuse_unknown
 from oakum.recovery.shortcut import call_guarded
 from oakum.recovery.slots import Slots, make_private
@@ -21,20 +21,15 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 
 
-class Guarded(Generic[P, R]):
-    """A guarded function. It is no plain function, so that ``model.method.acall(...)`` can bind ``self``."""
+class Guarded(Decorated, Generic[P, R]):
+    """A guarded function."""
 
-    __name__: str
-    __qualname__: str
     __wrapped__: Callable[P, R]
 
     def __init__(self, function: Callable[P, R], policy: Policy) -> None:
-        named: Any = function.func if isinstance(function, functools.partial) else function
-        name = getattr(named, "__name__", type(named).__name__)
-        _refuse_unless_plain(function, name)
-        self.__name__ = self.__qualname__ = name
-        functools.update_wrapper(self, function, updated=())
-        self._job = Job(function, name, policy)
+        super().__init__(function)
+        _refuse_unless_plain(function, self.__name__)
+        self._job = Job(function, self.__name__, policy)
 
     if TYPE_CHECKING:
 
@@ -68,18 +63,8 @@ class Guarded(Generic[P, R]):
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else GuardedMethod(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles as a function does: by name, or by value where cloudpickle would. Counts do not travel."""
-        function: Any = self.__wrapped__
-        if isinstance(function, types.FunctionType) and _find(self.__module__, self.__qualname__) is self:
-            # Its name now leads to this object, and a pickler that looks it up must find the function itself.
-            function = vars(self).setdefault("_twin", _copy(function, f"{self.__qualname__}._twin"))
-        return _restore, (function, self.policy, self.__module__, self.__qualname__)
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "_twin":  # Another process is unpickling it by name.
-            return self.__reduce__()[1][0]
-        raise AttributeError(f"A guarded function has no attribute {name!r}.")
+    def _options(self) -> tuple[Any, ...]:
+        return (self.policy,)
 
 
 class GuardedMethod(Generic[P, R]):
@@ -190,34 +175,33 @@ def guard(
         retry=retry,
     )
 
-    def decorate(function: Any) -> Any:
-        if isinstance(function, staticmethod | classmethod):
-            return (_ClassMethod if isinstance(function, classmethod) else staticmethod)(
-                decorate(function.__func__)
-            )
+    def wrap(function: Any) -> Any:
         # A number of slots is each function's own, even if one decorator is used twice.
         own = {
             name: make_private(getattr(policy, name).count)
             for name, given in (("slots", slots), ("cpu_slots", cpu_slots))
             if given is not None and not isinstance(given, Slots)
         }
-        return Guarded(function, dataclasses.replace(policy, **own))  # type: ignore[arg-type]
+        own_policy = dataclasses.replace(policy, **own)  # type: ignore[arg-type]
+        if isinstance(function, Decorated) and hasattr(function, "with_policy"):
+            return function.with_policy(own_policy)  # It is batched, and a guard runs whole batches.
+        return Guarded(function, own_policy)
 
-    return decorate if function is None else decorate(function)
-
-
-class _ClassMethod(classmethod):  # type: ignore[type-arg]
-    """Since Python 3.13 a plain one would hand out an ``acall`` that is not bound to the class."""
-
-    def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return GuardedMethod(self.__func__, owner or type(instance))  # type: ignore[arg-type]
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _ClassMethod, (self.__func__,)
+    return functools.partial(decorate, wrap=wrap) if function is None else decorate(function, wrap)
 
 
-def read_arguments_with(guarded: Guarded[..., Any], read: Callable[[], Arguments]) -> None:
-    """Each attempt after the first then gets its arguments from ``read``, and none are saved."""
+def take_apart(function: Any) -> tuple[Callable[..., Any], Policy | None]:
+    """The function under its guard, if it has one, and a policy whose ``cost`` takes the same arguments."""
+    if not isinstance(function, Guarded | GuardedMethod):
+        return function, None
+    policy = function.policy
+    if isinstance(function, GuardedMethod) and policy.cost is not None:
+        policy = dataclasses.replace(policy, cost=functools.partial(policy.cost, function.__self__))
+    return function.__wrapped__, policy
+
+
+def read_arguments_with(guarded: Guarded[..., Any], read: Callable[[], Arguments] | None) -> None:
+    """None are saved. Each later attempt gets its arguments from ``read``, or else the same ones."""
     guarded._job.read_arguments, guarded._job.saves_arguments = read, False
 
 
@@ -238,29 +222,3 @@ def _refuse_unless_plain(function: object, name: str) -> None:
                 f"guard cannot run {name}, which is a generator: its work would happen after the call had "
                 "returned. Guard a function that makes one item."
             )
-
-
-def _find(module: str, qualname: str) -> object:
-    found: object = sys.modules.get(module)
-    for name in qualname.split("."):
-        found = getattr(found, name, None)
-    return found
-
-
-def _copy(function: types.FunctionType, qualname: str) -> types.FunctionType:
-    twin = types.FunctionType(
-        function.__code__, function.__globals__, None, function.__defaults__, function.__closure__
-    )
-    for name in ("__module__", "__name__", "__doc__", "__annotations__", "__kwdefaults__", "__dict__"):
-        setattr(twin, name, getattr(function, name))
-    twin.__qualname__ = qualname
-    return twin
-
-
-def _restore(function: Callable[..., Any], policy: Policy, module: str, qualname: str) -> Guarded[..., Any]:
-    found = _find(module, qualname)
-    if isinstance(found, Guarded) and vars(found).get("_twin") is function:
-        return found
-    restored = Guarded(function, policy)
-    restored.__module__, restored.__qualname__ = module, qualname
-    return restored

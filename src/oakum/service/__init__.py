@@ -9,6 +9,6 @@
       └── status page ──┘  └───── board ───────┘        both in shared memory
 
 A request goes from its client to the supervisor to a worker, and its answer comes back the same way. Large
-arrays lie in shared memory, and the supervisor never opens them. When a worker goes, its board says whether
-its request had started: if so that request fails, and if not it goes to another worker.
+arrays lie in shared memory, and the supervisor never opens them. When a worker goes, its board says which
+requests it had started. If there was one it fails, and if there were several each runs again alone.
 """

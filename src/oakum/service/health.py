@@ -47,7 +47,7 @@ class Health:
     queued: int
     """Requests that are waiting now."""
     running: int
-    """Requests that are running now."""
+    """Requests that workers have now, those of their next batches too."""
     completed: int
     """Requests that returned."""
     failed: int
@@ -70,6 +70,14 @@ class Health:
     """1, and one more for each reload."""
     oldest_running: float | None = None
     """For how many seconds the longest of the running requests has been running."""
+    reason: str | None = None
+    """Why it is degraded or has failed."""
+    batches: int = 0
+    """Batches that gave answers."""
+    batch_size: float | None = None
+    """Their mean number of requests."""
+    isolations: int = 0
+    """Times that requests which had failed together were run again apart."""
 
 
 def read(page: status.Page, unread: int = 0, state: str | None = None) -> Health:
@@ -78,7 +86,7 @@ def read(page: status.Page, unread: int = 0, state: str | None = None) -> Health
     if state is None and page.silence() > _SILENT_SECONDS:
         state = "starting"
     sent_at = min((row[2] for row in page.running()), default=None)
-    fault = summary.last_fault
+    fault, (counts, batched) = summary.last_fault, page.histogram(status.BATCH_SIZES)
     return Health(
         state or summary.state,
         summary.ok and state is None,
@@ -96,6 +104,10 @@ def read(page: status.Page, unread: int = 0, state: str | None = None) -> Health
         last_fault=LastFault(fault.kind, fault.time, fault.device, fault.message) if fault else None,
         version=summary.version,
         oldest_running=sent_at and max(0.0, time.monotonic() - sent_at),
+        reason=None if state else summary.reason,
+        batches=sum(counts),
+        batch_size=batched / sum(counts) if any(counts) else None,
+        isolations=int(cells[status.ISOLATIONS]),
     )
 
 

@@ -14,6 +14,10 @@ CPU = "cpu"
 LONGEST_METHOD = 255
 #: How many items a stream's worker may run ahead of its reader.
 STREAM_WINDOW = 8
+#: The most requests in one batch, and the most ``concurrency``.
+MOST_AT_ONCE = 1024
+#: While workers have so many requests, only a worker that has none is sent more.
+MOST_SENT = 16384
 #: Ending a worker and starting the next take a core, and hold up the driver. A standby's answer goes first.
 HEAD_START = 0.03
 
@@ -66,13 +70,17 @@ class Cap(Record):
 
 
 class Rules(Record):
-    """The part of a guard's policy that says where and when a request runs."""
+    """The part of a method's ``guard`` and ``batched`` that says where and when a request runs."""
 
     wait: float | None = None
     fallback: frozenset[str] = frozenset()
     slots: Cap | None = None
     cpu_slots: Cap | None = None
     devices: frozenset[str] | None = None
+    retry: bool = True
+    batch: int = 0
+    """The most requests in a batch, or 0 if the method is not batched."""
+    max_wait: float = 0.0
 
 
 class Plan(Record):
@@ -93,6 +101,7 @@ class Plan(Record):
     rules: Rules
     is_limited: bool
     learns_preload: bool
+    concurrency: int = 1
     reports_requests: bool = False
     """Whether the owner hears of each request of other clients, for its timeline."""
 
@@ -113,6 +122,12 @@ class Submit(Message):
     parcel: Parcel
 
 
+class Submits(Message):
+    """None has its arguments in a block."""
+
+    requests: list[Submit]
+
+
 class Cancel(Message):
     """The request still gets a last message, after which nothing reads its arguments."""
 
@@ -121,7 +136,7 @@ class Cancel(Message):
 
 
 class Credit(Message):
-    """How many more items a stream may send. To a worker, 0 closes it."""
+    """How many more items a stream may send. To a worker ``id`` is a ticket, and 0 closes the stream."""
 
     id: int
     count: int
@@ -180,6 +195,14 @@ class Answer(Message):
     id: int
     device: str | None
     parcel: Parcel | None
+    batch: int = 0
+    """The size of the batch that gave it."""
+
+
+class Answers(Message):
+    """Comes with one worker's arena, if any of them is a block."""
+
+    answers: list[Answer]
 
 
 class Item(Message):
@@ -204,11 +227,14 @@ class Failed(Message):
 
 
 class Note(Message):
-    """Pickled output, a log record or an event. ``event`` is the event's kind."""
+    """Pickled output, a log record or an event. ``event`` is the event's kind.
+
+    ``ticket`` is that of the request whose client gets it, or 0 for the owner.
+    """
 
     pickled: bytes
     event: str | None = None
-    is_the_requests: bool = False
+    ticket: int = 0
 
 
 class Draining(Message):
@@ -228,6 +254,7 @@ class Ended(Message):
     arrived: float
     device: str | None
     outcome: str
+    batch: int
 
 
 # To and from a template
@@ -268,12 +295,21 @@ class Fork(Message):
 # To and from a worker
 
 
-class Run(Message):
-    serial: int
+class Run(Record):
+    """``ticket`` names this sending of a request. See board.py."""
+
+    ticket: int
     method: str
-    timeout: float | None
+    timeout: float
     is_stream: bool
+    arrived: float
     parcel: Parcel
+
+
+class Runs(Message):
+    """Comes with the arena of each of their blocks, once, in the order in which they first appear."""
+
+    runs: list[Run]
 
 
 class Exit(Message):
@@ -302,16 +338,28 @@ class LoadFailed(Message):
 
 
 class Yielded(Message):
+    ticket: int
     parcel: Parcel
 
 
-class Reply(Message):
-    """``kept`` is memory that running out has left held, for which the worker should be replaced."""
+class Reply(Record):
+    """``may_divert`` says that it ran out of memory, and may go to the CPU."""
 
+    ticket: int
     parcel: Parcel | None = None
     error: PackedError | None = None
     may_divert: bool = False
-    kept: int = 0
+
+
+class Replies(Message):
+    """``batch`` is the size of the batch that gave them, if any did.
+
+    ``kept`` is memory that running out has left held, for which the worker should be replaced.
+    """
+
+    replies: list[Reply]
+    batch: int
+    kept: int
 
 
 class Faulted(Message):
@@ -342,9 +390,9 @@ def decoder(*kinds: type[Message]) -> Callable[[bytes], Any]:
     return msgspec.msgpack.Decoder(functools.reduce(operator.or_, kinds)).decode
 
 
-from_client = decoder(Submit, Cancel, Credit, Release, Blocked, AwaitReady, Reload, Close)
-to_client = decoder(Welcome, Receipt, Answer, Item, Raised, Failed, Note, Draining, Promoted, Ended)
+from_client = decoder(Submit, Submits, Cancel, Credit, Release, Blocked, AwaitReady, Reload, Close)
+to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Note, Draining, Promoted, Ended)
 from_template = decoder(Importing, Spoiled)
 to_template = decoder(Imports, Fork)
-from_worker = decoder(Ready, Mismatch, LoadFailed, Yielded, Reply, Faulted, Note)
-to_worker = decoder(Run, Credit, Release, Exit)
+from_worker = decoder(Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note)
+to_worker = decoder(Runs, Credit, Release, Exit)

@@ -4,7 +4,6 @@ import dataclasses
 import inspect
 import logging
 import math
-import numbers
 import operator
 import os
 import re
@@ -23,19 +22,21 @@ from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
 from oakum.recovery.slots import Slots
 from oakum.service import logs
-from oakum.service.protocol import Cap, Plan, Rules
+from oakum.service.protocol import MOST_AT_ONCE, Cap, Plan, Rules
+from oakum.service.times import seconds
 from oakum.service.transport.program import SettingsPickler
 
 _GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
-_OWN_OPTIONS = "devices workers standby timeout load_timeout idle queue queue_bytes cpu_load preload warmup"
+_OWN_OPTIONS = """
+    devices workers standby concurrency timeout load_timeout idle queue queue_bytes cpu_load preload warmup
+"""
 OPTIONS = (*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS)
 
 # The core checks settings as it stores them. These go to a device that no machine has.
 _NO_SUCH_DEVICE = 1 << 20
 _MOST_PROCESSES = 128
 _SMALLEST_QUEUE_BYTES = 1024
-_FOREVER = 1e9
 _HEAVY_LOADER = 64 << 20
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
@@ -51,6 +52,7 @@ class Recipe(NamedTuple):
     policy: bytes
     memory: dict[str, Any]
     queue_bytes: int
+    concurrency: int
     preload: tuple[str, ...]
     logs: logs.LogSettings
     argv: list[str]
@@ -77,6 +79,7 @@ def read_settings(
     devices: object,
     workers: object,
     standby: object,
+    concurrency: object,
     timeout: object,
     load_timeout: object,
     idle: object,
@@ -115,6 +118,7 @@ def read_settings(
         policy=pickler.dumps("cost", dataclasses.replace(policy, devices=None)),
         memory=memory,
         queue_bytes=largest,
+        concurrency=whole_number("concurrency", concurrency, 1, MOST_AT_ONCE),
         preload=modules,
         logs=logs.read_settings(),
         argv=list(sys.argv),
@@ -146,6 +150,7 @@ def read_settings(
         rules=rules_of(dataclasses.replace(policy, devices=None), lambda slots: ""),
         is_limited="limit" in memory,
         learns_preload=preload is None,
+        concurrency=recipe.concurrency,
     )
     own_slots = [each for each in map(options.get, ("slots", "cpu_slots")) if isinstance(each, Slots)]
     imports = _frameworks_among(pickler.named_modules) if preload is None else modules
@@ -163,18 +168,8 @@ def rules_of(policy: Policy, name_group: Callable[[Slots], str]) -> Rules:
         slots=slots,
         cpu_slots=cpu_slots,
         devices=frozenset(map(str, policy.devices)) if isinstance(policy.devices, tuple) else None,
+        retry=policy.retry,
     )
-
-
-def seconds(name: str, value: object, *, may_be_zero: bool = False) -> float | None:
-    """None, and infinity, are no limit."""
-    if value is None:
-        return None
-    number = float(value) if isinstance(value, numbers.Real) and not isinstance(value, bool) else math.nan
-    if not (number > 0 or (may_be_zero and number == 0)):
-        least = "0 or more" if may_be_zero else "above 0"
-        raise ValueError(f"{name} must be a number of seconds, {least}, or None for no limit, not {value!r}.")
-    return number if number < _FOREVER else None
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:

@@ -14,28 +14,38 @@ import msgspec
 
 from oakum._native import HostMapping
 from oakum.core import memfd
-from oakum.service.protocol import Record, Rules, encode
+from oakum.service.protocol import MOST_SENT, Record, Rules, encode
 from oakum.service.transport.channel import File
 
 MOST_CLIENTS = 4096
-MOST_WORKERS = 4096
+#: Each of 4,096 workers may have a request beyond ``MOST_SENT``, and rows are freed a moment late.
+MOST_RUNNING = MOST_SENT + 2 * 4096
 #: The supervisor writes the time at least this often.
 BEAT_SECONDS = 0.5
 #: The upper bounds of the histograms' buckets, in seconds. One more has no bound.
 BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 
+#: The same for the sizes of batches.
+SIZE_BUCKETS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512)
+
 # The page's cells, which are doubles. Those from COMPLETED to the histograms outlast a supervisor.
-BEAT, QUEUED, QUEUED_BYTES, RUNNING, CLIENTS, WORKER_ROWS, LATEST = range(7)
-COMPLETED, FAILED, FAULTS, RESTARTS, RETRIES, SPLITS, FALLBACKS = range(7, 14)
+BEAT, QUEUED, QUEUED_BYTES, RUNNING, CLIENTS, RUNNING_ROWS, LATEST = range(7)
+COMPLETED, FAILED, FAULTS, RESTARTS, RETRIES, SPLITS, FALLBACKS, ISOLATIONS = range(7, 15)
 #: Each histogram is a count for each bucket, and then the sum.
-TIME_QUEUED = 14
+TIME_QUEUED = 15
 TIME_RUNNING = TIME_QUEUED + len(BUCKETS) + 2
-_COUNTS_END = TIME_RUNNING + len(BUCKETS) + 2
+BATCH_SIZES = TIME_RUNNING + len(BUCKETS) + 2
+BOUNDS: dict[int, tuple[float, ...]] = {
+    TIME_QUEUED: BUCKETS,
+    TIME_RUNNING: BUCKETS,
+    BATCH_SIZES: SIZE_BUCKETS,
+}
+_COUNTS_END = BATCH_SIZES + len(SIZE_BUCKETS) + 2
 #: For each client: the id of the last request that has been read, and whether answers to it are unsent.
 CLIENT_ROWS = _COUNTS_END
-# For each worker: its request's client and id, when it was sent, and when it arrived.
-_WORKER_ROWS = CLIENT_ROWS + 2 * MOST_CLIENTS
-_CELLS = _WORKER_ROWS + 4 * MOST_WORKERS
+# For each request that a worker has: its client and id, when it was sent, and when it arrived.
+_RUNNING = CLIENT_ROWS + 2 * MOST_CLIENTS
+_CELLS = _RUNNING + 4 * MOST_RUNNING
 # Two copies of the summary follow, each after its size and checksum, so that one is always whole.
 _SUMMARY_BYTES = 128 << 10
 _SIZE = 8 * _CELLS + 2 * _SUMMARY_BYTES
@@ -54,6 +64,7 @@ class Summary(Record):
 
     state: str = "starting"
     ok: bool = False
+    reason: str | None = None
     is_settled: bool = False
     """Every worker and standby is ready."""
     version: int = 1
@@ -117,25 +128,26 @@ class Page:
         """For how long the supervisor has not written. 0 while it is starting."""
         return self.cells[BEAT] and time.monotonic() - self.cells[BEAT]
 
-    def observe(self, histogram: int, seconds: float) -> None:
-        self.cells[histogram + bisect.bisect_left(BUCKETS, seconds)] += 1
-        self.cells[histogram + len(BUCKETS) + 1] += seconds
+    def observe(self, histogram: int, value: float) -> None:
+        bounds = BOUNDS[histogram]
+        self.cells[histogram + bisect.bisect_left(bounds, value)] += 1
+        self.cells[histogram + len(bounds) + 1] += value
 
     def histogram(self, histogram: int) -> tuple[list[int], float]:
         """The count of each bucket alone, and the sum."""
-        *counts, total = self.cells[histogram : histogram + len(BUCKETS) + 2].tolist()
+        *counts, total = self.cells[histogram : histogram + len(BOUNDS[histogram]) + 2].tolist()
         return list(map(int, counts)), total
 
     def set_running(self, row: int, client: int, id: int, sent_at: float, arrived: float) -> None:
-        cells, at = self.cells, _WORKER_ROWS + 4 * row
+        cells, at = self.cells, _RUNNING + 4 * row
         cells[at + 1], cells[at + 2], cells[at + 3], cells[at] = id, sent_at, arrived, client
 
     def clear_running(self, row: int) -> None:
-        self.cells[_WORKER_ROWS + 4 * row] = 0
+        self.cells[_RUNNING + 4 * row] = 0
 
     def running(self) -> Iterator[tuple[float, ...]]:
         """The client, id, time sent and time of arrival of each request that a worker has."""
-        cells = self.cells[_WORKER_ROWS : _WORKER_ROWS + 4 * int(self.cells[WORKER_ROWS])].tolist()
+        cells = self.cells[_RUNNING : _RUNNING + 4 * int(self.cells[RUNNING_ROWS])].tolist()
         return (tuple(cells[at : at + 4]) for at in range(0, len(cells), 4) if cells[at])
 
 

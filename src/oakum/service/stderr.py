@@ -10,6 +10,7 @@ import fcntl
 import os
 import re
 import termios
+import threading
 
 from oakum.service import board
 
@@ -25,13 +26,15 @@ class Phases:
     def __init__(self, cells: memoryview) -> None:
         self._board, self._pipe = cells, os.dup(2)
         self._unread = bytearray(4)
+        self._lock = threading.Lock()
 
     def advance(self) -> None:
-        phase = self._board[board.PHASE] + 1
-        fcntl.ioctl(self._pipe, termios.FIONREAD, self._unread)
-        if any(self._unread):
-            os.write(self._pipe, b"\0oakum-phase:%d\0" % phase)
-        self._board[board.PHASE] = phase
+        with self._lock:
+            phase = self._board[board.PHASE] + 1
+            fcntl.ioctl(self._pipe, termios.FIONREAD, self._unread)
+            if any(self._unread):
+                os.write(self._pipe, b"\0oakum-phase:%d\0" % phase)
+            self._board[board.PHASE] = phase
 
 
 class Tail:

@@ -54,11 +54,12 @@ class Scribe:
         }
         self._write({"ph": "E", "cat": CALL, "name": span.name, "ts": now(), "args": details})
 
-    def request_ended(self, name: str, arrived: float, device: str | None, outcome: str) -> None:
+    def request_ended(self, name: str, arrived: float, device: str | None, outcome: str, batch: int) -> None:
         # Requests overlap without nesting, which only the format's asynchronous records can show.
         shared = {"cat": REQUEST, "name": name, "id": f"{os.getpid()}.{next(self._numbers)}"}
+        details = {"outcome": outcome, "device": device, **({"batch": batch} if batch else {})}
         self._write(
-            {"ph": "b", **shared, "ts": int(arrived * 1e6), "args": {"outcome": outcome, "device": device}},
+            {"ph": "b", **shared, "ts": int(arrived * 1e6), "args": details},
             {"ph": "e", **shared, "ts": now()},
         )
 

@@ -11,7 +11,7 @@ from oakum.service.client.request import BlockingRequest
 from oakum.service.client.session import Session
 from oakum.service.client.view import View
 from oakum.service.health import Health
-from oakum.service.settings import seconds
+from oakum.service.times import seconds
 from oakum.service.transport.channel import File
 
 

@@ -102,6 +102,8 @@ class Reader:
             now >= self._retry_at or (isinstance(self._origin, Owner) and session.connection is None)
         ):
             self._send_held(now)
+        if session.deferred and (self.is_closing or now >= self._look_at):  # Their loop may be held up.
+            session.send_deferred()
         if now >= self._look_at:
             self._look_at = now + status.BEAT_SECONDS
             self._look_around()
@@ -154,6 +156,9 @@ class Reader:
                 connection.refusal = message.problem.text
                 for request in connection.take_requests():
                     session.fail(request, message.problem)
+        elif kind is protocol.Answers:
+            for answer in message.answers:
+                self._hear(connection, answer, files)
         elif kind is protocol.Item:
             outcome = Outcome(message, session, connection, files)
             if (request := connection.requests.get(message.id)) and not request.is_withdrawn:
@@ -165,7 +170,7 @@ class Reader:
                 request.receipt = None
                 receipt.release()
         elif kind is protocol.Ended:
-            session.record(message.method, message.arrived, message.device, message.outcome)
+            session.record(message.method, message.arrived, message.device, message.outcome, message.batch)
         elif kind is protocol.Welcome:
             connection.welcome(message, files)
         elif kind is protocol.Draining:

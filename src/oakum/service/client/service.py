@@ -34,6 +34,7 @@ class Service(Controls):
 
     ``devices``: a list, or ``"all"``. By default the current device, which is the CPU if there is no GPU.
     ``workers``, ``standby``: processes for each device. A standby is loaded, and takes over at once.
+    ``concurrency``: how many requests a worker runs at once. Above 1 the model must be thread-safe.
     ``timeout``, ``load_timeout``: seconds that a request, or ``load``, may run before its worker is killed.
     ``idle``: quiet seconds after which the service leaves the GPU, until the next request.
     ``queue``, ``queue_bytes``: how much may wait, from all clients. No call or result may be larger.
@@ -52,6 +53,7 @@ class Service(Controls):
         devices: object = None,
         workers: int = 1,
         standby: int = 0,
+        concurrency: int = 1,
         timeout: float | None = None,
         load_timeout: float | None = 600,
         idle: float | None = None,
@@ -67,6 +69,7 @@ class Service(Controls):
             devices=devices,
             workers=workers,
             standby=standby,
+            concurrency=concurrency,
             timeout=timeout,
             load_timeout=load_timeout,
             idle=idle,

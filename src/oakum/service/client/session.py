@@ -25,7 +25,18 @@ from oakum.service.client.deliveries import Deliveries
 from oakum.service.client.origin import Origin, Owner
 from oakum.service.client.request import BlockingRequest, Outcome, Request
 from oakum.service.client.stream import PAUSE_SECONDS, StreamRequest
-from oakum.service.protocol import Answer, Block, Blocked, Cancel, Failed, Plan, Problem, Raised, Submit
+from oakum.service.protocol import (
+    Answer,
+    Block,
+    Blocked,
+    Cancel,
+    Failed,
+    Plan,
+    Problem,
+    Raised,
+    Submit,
+    Submits,
+)
 from oakum.service.transport.blocks import INLINE, size_of
 from oakum.service.transport.channel import LARGEST_PACKET, pair
 from oakum.service.transport.inbox import Inbox
@@ -34,6 +45,10 @@ from oakum.service.transport.outbox import Outbox
 _PEEK = int(socket.MSG_PEEK)
 # How often a thread that reads its own answer checks that the reader has not taken over.
 _LOOK_MS = 250
+# Deferred requests leave in groups of so many, so that the supervisor works on some while more are made.
+_MOST_DEFERRED = 16
+# Ample for the rest of a `Submit`.
+_ENVELOPE = 512
 
 
 class Session:
@@ -51,6 +66,8 @@ class Session:
         self._opened: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
+        self.deferred: deque[Request] = deque()
+        """Small requests that are to leave in one packet. Any other request takes them along."""
         self.streams: dict[StreamRequest, None] = {}
         self.undelivered: dict[Request, None] = {}
         self.refusal: str | None = None
@@ -132,10 +149,11 @@ class Session:
             connection.socket.close()
         self._release_files()
         self.ended.set()
-        for request in [*sent, *self.held, *self.undelivered]:
+        for request in [*sent, *self.held, *self.deferred, *self.undelivered]:
             request.connection = None
             request.disinherit(Outcome(Failed(0, None, problem, False), self))
         self.held.clear()
+        self.deferred.clear()
 
     def _release_files(self) -> None:
         if self.poller is not None:
@@ -160,21 +178,54 @@ class Session:
         return connection
 
     def send(self, request: Request, connection: Connection | None) -> None:
+        if self.deferred:
+            self.send_deferred()
+        if self._enter(request, connection):
+            self.post(connection, request.message, request.files)  # type: ignore[arg-type]
+
+    def defer(self, request: Request) -> None:
+        """Call ``send_deferred`` soon. Its arguments must not be in a block."""
+        self.deferred.append(request)
+        if len(self.deferred) >= _MOST_DEFERRED:
+            self.send_deferred()
+
+    def send_deferred(self) -> None:
+        connection, requests, size = self.connection, list[Request](), 0
+        with contextlib.suppress(IndexError):
+            while True:
+                request = self.deferred.popleft()
+                if not request.is_withdrawn and self._enter(request, connection):
+                    if (size := size + len(request.message.parcel) + _ENVELOPE) > LARGEST_PACKET:
+                        self._post_together(connection, requests)
+                        requests, size = [], len(request.message.parcel) + _ENVELOPE
+                    requests.append(request)
+        self._post_together(connection, requests)
+
+    def _post_together(self, connection: Connection | None, requests: list[Request]) -> None:
+        if connection is not None and requests:
+            self.post(connection, Submits([request.message for request in requests]))
+            for request in requests:
+                if request.is_withdrawn:  # By another thread, whose message may have come first.
+                    self.withdraw(request)
+
+    def _enter(self, request: Request, connection: Connection | None) -> bool:
+        """Returns whether it is now for the caller to post."""
         if connection is None:
             self.hold(request)
-            return
+            return False
         id = request.message.id = next(self._ids)
         request.connection = connection
         connection.requests[id] = request
         # The reader sets these and then looks at the requests, so one of the two threads sees to it.
         if (refusal := connection.refusal) is None and not connection.is_lost:
-            self.post(connection, request.message, request.files)
-        elif connection.requests.pop(id, None):
+            return True
+        if connection.requests.pop(id, None):
             request.connection = None
             if refusal is None:
                 self.hold(request)
             else:
                 self.fail(request, Problem("Unavailable", refusal))
+        return False
 
     def send_or_refuse(self, request: Request, connection: Connection | None) -> None:
         """Raises now if the service will not take it."""
@@ -249,9 +300,8 @@ class Session:
 
     def finish(self, request: Request, outcome: Outcome) -> None:
         if listeners and not request.is_withdrawn and type(request.message) is Submit:
-            self.record(
-                request.message.method, request.arrived, outcome.message.device, _word_for(outcome.message)
-            )
+            message, batch = outcome.message, getattr(outcome.message, "batch", 0)
+            self.record(request.message.method, request.arrived, message.device, _word_for(message), batch)
         self.settle(request)
         if not request.is_withdrawn:
             request.finish(outcome)
@@ -269,12 +319,13 @@ class Session:
         with contextlib.suppress(AttributeError, RuntimeError):  # It has none, or it has been released.
             request.receipt.release()  # type: ignore[union-attr]
 
-    def record(self, method: str, arrived: float, device: str | None, outcome: str) -> None:
+    def record(self, method: str, arrived: float, device: str | None, outcome: str, batch: int = 0) -> None:
         end_request(
             ".".join(filter(None, [self.plan.name if self.plan else self.name, method])),
             arrived,
             device,
             outcome,
+            batch,
         )
 
     def deliver(self, request: Request, job: Callable[[], None]) -> None:

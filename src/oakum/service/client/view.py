@@ -1,8 +1,10 @@
 """The ways to call a service."""
 
+import functools
 import math
 from collections import deque
 from collections.abc import Iterable, Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from oakum.core.errors import Unavailable
@@ -12,14 +14,21 @@ from oakum.service.client.request import BlockingRequest, FutureRequest, Request
 from oakum.service.client.session import Session
 from oakum.service.client.stream import AsyncStream, Stream, StreamRequest
 from oakum.service.protocol import CPU, LONGEST_METHOD, Submit
-from oakum.service.settings import seconds
 from oakum.service.status import Summary
+from oakum.service.times import seconds
 
 S = TypeVar("S", Stream, AsyncStream)
 
 _UNCHANGED: Any = object()
 # A map has so many items in flight for each worker, so that one slow item holds up the others only later.
 _MAP_DEPTH = 4
+
+
+@functools.cache
+def _awaiting() -> ModuleType:
+    from oakum.service.client import awaiting  # asyncio is slow to import.
+
+    return awaiting
 
 
 class View:
@@ -49,15 +58,7 @@ class View:
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """Awaits one request. Cancelling drops it, or lets it finish unheard if it has started."""
         session = self._handle.session or self._handle.start()
-        request = FutureRequest(session)
-        # Not wrap_future, which hangs on a StopIteration and swaps some errors for others.
-        future = request.future
-        try:
-            self._send(session, request, (args, kwargs))
-            await session.wait_async(request, lambda wake: future.add_done_callback(lambda _: wake()))
-        finally:
-            future.cancel()
-        return future.result(0)
+        return await _awaiting().call(session, self._message(False), (args, kwargs))
 
     def map(
         self, items: Iterable[Any], *others: Iterable[Any], return_exceptions: bool = False
@@ -189,8 +190,11 @@ class View:
         rules = summary.methods.get(self._method, plan.rules)
         wait = rules.wait if self._wait is None else self._wait
         active = [device for _, device, role in summary.workers if role == "active"]
+        lanes, batch = len(active) * plan.concurrency, rules.batch or 1
         if wait is None or wait == math.inf or "busy" in rules.fallback:
-            return min(_MAP_DEPTH * (len(active) + 1), len(active) + plan.queue)
+            return min(_MAP_DEPTH * (lanes + 1), lanes + plan.queue) + min(
+                2 * lanes * (batch - 1), plan.queue
+            )
         cap = rules.cpu_slots if summary.devices == (CPU,) else rules.slots
-        workers = sum(device in summary.devices for device in active)
-        return max(1, min(workers, cap.count * len(summary.devices) if cap else workers))
+        lanes = plan.concurrency * sum(device in summary.devices for device in active)
+        return max(1, min(lanes, cap.count * len(summary.devices) if cap else lanes)) * (batch if wait else 1)

@@ -1,7 +1,9 @@
 """Every decision of a service, as a state machine: events in, actions out. No I/O, no clock, no threads.
 
-scheduler    the events, and the verdict on each fault and timeout
-dispatcher   which request goes to which worker
+scheduler    the events
+verdicts     timeouts, and who is guilty or a suspect when a worker is lost
+dispatcher   moves requests between the queue and the workers
+placement    which worker takes a request, and what each holds
 routing      which devices a request may run on
 queue        what waits: in turn by client, bounded, with expiry
 versions     the version that serves, the one that is loading, and those that are finishing

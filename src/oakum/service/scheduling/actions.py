@@ -20,10 +20,17 @@ class Send(Action):
 
 
 class Pass(Action):
-    """Gives the client the reply that the worker has just sent."""
+    """Gives their clients the replies that the worker has just sent."""
 
     worker: Worker
-    request: Request
+    requests: list[Request]
+
+
+class Recall(Action):
+    """Takes back those that the worker has not started. The scheduler's ``recalled`` must follow."""
+
+    worker: Worker
+    requests: list[Request]
 
 
 class Fail(Action):
@@ -100,6 +107,7 @@ class Retire(Action):
 class Fault(Action):
     """For ``health``."""
 
+    kind: str
     problem: Problem
 
 

@@ -2,10 +2,11 @@
 
 import itertools
 import math
-from collections import Counter
 
 from oakum.service.protocol import CPU, Plan, Problem
-from oakum.service.scheduling.actions import Action, Drop, Emit, Fail, Send
+from oakum.service.scheduling.actions import Action, Drop, Emit, Fail, Recall, Send
+from oakum.service.scheduling.placement import Placement, load_of
+from oakum.service.scheduling.pool import Pool
 from oakum.service.scheduling.queue import Queue, Route
 from oakum.service.scheduling.routing import Router, outlook
 from oakum.service.scheduling.state import Request, State, Worker
@@ -17,13 +18,17 @@ class Dispatcher:
 
     def __init__(self, plan: Plan, versions: Versions, out: list[Action]) -> None:
         self.queue = Queue(plan.queue, plan.queue_bytes)
-        self.running = 0
+        self.placement = Placement(plan)
         self.due = math.inf
         """No request's ``wait`` or ``timeout`` ends sooner."""
         self._plan, self._versions, self._out = plan, versions, out
         self._router = Router(versions.current, plan.rules)
         self._serials = itertools.count(1)
-        self._slots: Counter[tuple[str, str]] = Counter()
+
+    @property
+    def suspects(self) -> bool:
+        """Whether any is waiting."""
+        return any(route.is_for_suspects for route in self.queue.routes)
 
     def admit(self, request: Request, now: float) -> None:
         request.serial = next(self._serials)
@@ -31,7 +36,7 @@ class Dispatcher:
         if request.timeout is None:
             request.timeout = self._plan.timeout or math.inf
         route = self._router.route(request)
-        if worker := self._find_worker(route):
+        if worker := self._find_worker(route, request, now):
             self._send(worker, request, route, now)
             return
         while not route.problem and (why := self.queue.why_full(request.size)):
@@ -49,43 +54,33 @@ class Dispatcher:
             self.fail(excess, Problem("Busy", text), is_refused=True)
         self._enqueue(request, route)
 
-    def requeue(self, request: Request, now: float) -> None:
-        """For one that a worker has given up. It goes first, even past the queue's bounds."""
-        if not request.is_heard:
-            self.drop(request)
-            return
-        route = self._router.route(request)
-        if worker := self._find_worker(route):
-            self._send(worker, request, route, now)
-        else:
-            self._enqueue(request, route, first=True)
+    def requeue(self, requests: list[Request]) -> None:
+        """For those that a worker has given up. They go first, even past the queue's bounds.
 
-    def release(self, worker: Worker, now: float) -> Request:
-        """Takes its request from a worker. Call ``offer`` once that has been dealt with."""
-        request = worker.request
-        assert request is not None
-        worker.request = request.worker = None
-        worker.used_at = worker.pool.used_at = now
-        self.running -= 1
-        if worker.state is State.active:
-            worker.pool.idle[worker] = None
-        if request.slot is not None:
-            self._slots[request.slot] -= 1
-            request.slot = None
-        return request
+        Call ``offer`` or ``reconsider`` afterwards.
+        """
+        for request in reversed(requests):
+            if request.is_heard:
+                self._enqueue(request, self._router.route(request), first=True)
+            else:
+                self.drop(request)
+
+    def release(self, worker: Worker, requests: list[Request], now: float) -> list[Request]:
+        """Takes them from the worker. Call ``offer`` once they have been dealt with."""
+        for request in requests:
+            self.placement.remove(worker, request)
+            worker.used_at = worker.pool.used_at = now
+        if not worker.requests:
+            worker.recalled = 0
+        return requests
 
     def offer(self, device: str, now: float) -> None:
-        """Gives the device's idle workers what is waiting."""
-        idle = self._versions.current.pools[device].idle
-        while idle and self.queue.routes:
-            routes = [
-                route
-                for route in self.queue.routes
-                if device in route.devices and self._has_slot(route, device)
-            ]
-            if (taken := self.queue.take(routes)) is None:
-                return
-            self._send(next(iter(idle)), *taken, now)
+        """Gives the device's workers what they can take."""
+        pool = self._versions.current.pools[device]
+        while self.queue.routes and self._send_next(pool, now):
+            pass
+        if self.placement.requests > self.placement.lanes:
+            self._rebalance(pool, now)
 
     def reconsider(self, now: float) -> None:
         """After any change to the workers."""
@@ -124,12 +119,13 @@ class Dispatcher:
             return False
         for device in route.devices:
             pool, cap = self._versions.current.pools[device], route.cap(device)
-            workers = sum(stream.worker in pool.serving for stream in streams)
-            slots = sum(cap is not None and stream.slot == (device, cap.group) for stream in streams)
+            lanes = sum(stream.worker in pool.serving for stream in streams)
+            slots = sum(bool(cap and each.lane and each.lane.slot == (device, cap.group)) for each in streams)
             is_in_the_way = self._versions.is_making_way and any(
                 stream.worker in pool.workers for stream in streams
             )
-            if workers < pool.size and (cap is None or slots < cap.count) and not is_in_the_way:
+            has_lane = lanes < pool.size * self._plan.concurrency
+            if has_lane and (cap is None or slots < cap.count) and not is_in_the_way:
                 return False
         return True
 
@@ -159,47 +155,89 @@ class Dispatcher:
         if route.problem is not None:
             self.fail(request, route.problem)
             return
-        wait = route.rules.wait if request.wait is None else request.wait
-        # A GPU that is only starting is not busy.
-        is_patient = request.has_overflowed or (
-            wait == 0 and route.is_starting and "busy" in route.rules.fallback
-        )
-        request.expires = math.inf if wait is None or is_patient else request.arrived + wait
+        request.expires = _expiry(request, route)
         self.queue.add(request, route, first=first)
         self.due = min(self.due, request.expires)
         pools = self._versions.current.pools
         if not self._versions.is_making_way and not all(pools[device].is_awake for device in route.devices):
             self.due = -math.inf
 
-    def _find_worker(self, route: Route) -> Worker | None:
-        """The one that has waited longest, and a GPU's before one that only takes the overflow."""
+    def _find_worker(self, route: Route, request: Request, now: float) -> Worker | None:
+        """For a new request."""
         pools, found = self._versions.current.pools, None
+        may_join = False
+        if route.rules.batch:
+            request.expires = _expiry(request, route)
+            may_join = now < request.expires
         for device in route.devices:
-            if (idle := pools[device].idle) and self._has_slot(route, device):
-                worker = next(iter(idle))
-                if found is None or (
-                    worker.used_at < found.used_at and not (route.diversion and device == CPU)
-                ):
-                    found = worker
+            pool = pools[device]
+            if self.queue.routes and (waiting := self.queue.in_turn(device)):
+                if _must_drain(pool, waiting[0]):
+                    continue
+                may_join = may_join and not any(
+                    each.route is route or self.placement.waits_for_a_lane(pool, each) for each in waiting
+                )
+            worker = self.placement.find(pool, route, request, may_join=may_join)
+            if worker and (found is None or load_of(worker) < load_of(found)):
+                found = worker
         return found
 
-    def _has_slot(self, route: Route, device: str) -> bool:
-        cap = route.cap(device)
-        return cap is None or self._slots[device, cap.group] < cap.count
+    def _send_next(self, pool: Pool, now: float) -> bool:
+        is_open = True
+        for request in self.queue.in_turn(pool.device):
+            route = request.route
+            # One that has overflowed is for whichever device is free first.
+            may_join = is_open and now < request.expires and (pool.device == CPU or not route.diversion)
+            if worker := self.placement.find(pool, route, request, may_join=may_join):
+                self._send_from_queue(worker, route, now)
+                return True
+            if _must_drain(pool, request):
+                break
+            is_open = is_open and not self.placement.waits_for_a_lane(pool, request)
+        return False
+
+    def _send_from_queue(self, worker: Worker, route: Route, now: float) -> None:
+        """A worker that starts on a batched method takes a whole batch."""
+        request = route.head()
+        opens_lane = not route.is_for_suspects and request.method not in worker.lanes
+        for _ in range((opens_lane and route.rules.batch) or 1):
+            self.queue.take(request)
+            self._send(worker, request, route, now)
+            if not (route.clients and route.rules.batch and opens_lane):
+                break
+            if not self.placement.has_room(worker, route, request := route.head()):
+                break
+
+    def _rebalance(self, pool: Pool, now: float) -> None:
+        """Nothing waits at a busy worker while another has no work. Each keeps its oldest request."""
+        if all(worker.requests for worker in pool.having(State.active)):
+            return
+        busy = (worker for each in self._versions.current.pools.values() for worker in each.workers)
+        for worker in sorted(busy, key=load_of, reverse=True):
+            movable = [each for each in list(worker.requests)[1:] if self._may_move(each, pool.device, now)]
+            if movable and worker.state is not State.exiting:
+                self._out.append(Recall(worker, movable))
+                return
+
+    def _may_move(self, request: Request, device: str, now: float) -> bool:
+        route = self._router.route(request)
+        return (
+            not request.has_started
+            and now > max(request.sent_at, request.arrived + route.rules.max_wait)
+            and device in route.devices
+            and self.placement.has_slot(route, device)
+        )
 
     def _send(self, worker: Worker, request: Request, route: Route, now: float) -> None:
-        del worker.pool.idle[worker]
-        worker.request, request.worker, request.sent_at = request, worker, now
-        self.running += 1
-        if cap := route.cap(worker.device):
-            request.slot = worker.device, cap.group
-            self._slots[request.slot] += 1
+        self.placement.add(worker, route, request)
+        request.sent_at, request.rules = now, route.rules
+        if request.expires <= now or len(worker.requests) == 1 or not route.rules.batch:  # Its wait is over.
+            request.expires = math.inf
         if worker.device == CPU and (diversion := request.diversion or route.diversion):
             request.diversion = None
             self._out.append(Emit("fallback", *diversion, request=request))
         assert request.timeout is not None
-        if now + request.timeout < self.due:
-            self.due = now + request.timeout
+        self.due = min(self.due, now + request.timeout, request.expires)
         self._out.append(Send(worker, request))
 
     def _waited_too_long(self, request: Request, route: Route) -> Problem:
@@ -211,3 +249,18 @@ class Dispatcher:
             f"{self._plan.name} did not run the request: {why} for wait={wait:g} s. "
             'Allow more workers or a longer wait, or pass fallback={"busy"} to overflow to the CPU.',
         )
+
+
+def _expiry(request: Request, route: Route) -> float:
+    wait = route.rules.wait if request.wait is None else request.wait
+    # A GPU that is only starting is not busy.
+    is_early = wait == 0 and route.is_starting and "busy" in route.rules.fallback
+    is_patient = wait is None or request.has_overflowed or request.is_suspect or is_early
+    return math.inf if is_patient else request.arrived + (wait or 0)
+
+
+def _must_drain(pool: Pool, waiting: Request) -> bool:
+    """Whether workers must run dry for a suspect, because no new one is on its way to take it."""
+    if not waiting.is_suspect or pool.isolating is not None:
+        return False
+    return pool.is_complete or pool.trouble is not None

@@ -30,8 +30,8 @@ class Pool:
         self.size = plan.cpu_workers if is_fallback else plan.workers
         self.spares = 0 if is_fallback else plan.standby
         self.workers: list[Worker] = []
-        self.idle: dict[Worker, None] = {}
-        """The active workers with no request. The one that has waited longest is first."""
+        self.isolating: Worker | None = None
+        """The one that is running a suspect."""
         self.is_awake = not is_fallback
         self.is_starting = True
         """No worker has been ready since it was made or woken."""
@@ -114,10 +114,10 @@ class Pool:
         self._start_at, self._is_outage_reported = 0.0, False
 
     def retire(self, worker: Worker, now: float) -> None:
-        """It exits in good order, once it has finished its request."""
+        """It exits in good order, once it has finished its requests."""
         if worker.state is State.loading:
             self.kill(worker, now)
-        elif worker.request is not None:
+        elif worker.requests:
             self._move(worker, State.draining, now)
         elif worker.state is not State.exiting:
             parks, self._must_park = self._must_park, False
@@ -176,7 +176,6 @@ class Pool:
 
     def remove(self, worker: Worker, now: float, *, was_expected: bool) -> None:
         self.workers.remove(worker)
-        self.idle.pop(worker, None)
         # Workers that die by themselves as soon as they have loaded must not be forked in a tight loop.
         if worker.has_loaded and not (was_expected or worker.used_at):
             self._early_deaths += 1
@@ -204,7 +203,6 @@ class Pool:
             if now > worker.since + HEAD_START and not any(each.is_stale for each in self.workers):
                 self._start_at = max(self._start_at, now + HEAD_START)  # It is taking over, rather than new.
             self._move(worker, State.active, now)
-            self.idle[worker] = None
         if may_sleep:
             due = min(due, self._sleep_if_idle(now))
         if self._is_vacating and not self.workers:
@@ -235,7 +233,6 @@ class Pool:
         if state is State.exiting and worker.has_loaded:
             self.forget_failures()  # The loads that failed may only have lacked the room that it leaves.
         worker.state, worker.since = state, now
-        self.idle.pop(worker, None)
 
     def _replace_stale(self, now: float) -> float:
         """A new worker loads before an old one goes. Where room is tight, it is the other way round."""
@@ -246,10 +243,10 @@ class Pool:
         elif not self.is_tight:
             if len(self.having(State.active, State.standby)) > self.size + self.spares:
                 self.retire(
-                    min(stale, key=lambda each: (each.state is State.standby, bool(each.request))), now
+                    min(stale, key=lambda each: (each.state is State.standby, bool(each.requests))), now
                 )
         elif (self.is_complete or self.trouble) and not self.having(State.loading, State.exiting):
-            worker = min(stale, key=lambda each: (each.state is State.active, bool(each.request)))
+            worker = min(stale, key=lambda each: (each.state is State.active, bool(each.requests)))
             is_last = self.having(State.active) == [worker]
             if is_last and not all(map(_streams, draining)):
                 return math.inf
@@ -290,7 +287,7 @@ class Pool:
         idle = self._plan.idle
         if idle is None or not self.is_awake or not self.having(State.active):
             return math.inf
-        if self.having(State.loading) or any(worker.request for worker in self.workers):
+        if self.having(State.loading) or any(worker.requests for worker in self.workers):
             return now + idle
         quiet_since = max(self.used_at, self._ready_at + (0 if self.used_at else self._grace))
         if now < quiet_since + idle or not (self.is_complete or self.trouble):
@@ -320,4 +317,4 @@ class Pool:
 
 
 def _streams(worker: Worker) -> bool:
-    return worker.request is not None and worker.request.is_stream
+    return any(request.is_stream for request in worker.requests)

@@ -4,7 +4,7 @@ import heapq
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from oakum.core.sizes import format_size
@@ -24,6 +24,7 @@ class Route:
     problem: Problem | None = None
     """Why they can run nowhere."""
     is_starting: bool = False
+    is_for_suspects: bool = False
     clients: OrderedDict[Client, OrderedDict[Request, None]] = field(default_factory=OrderedDict)
 
     def cap(self, device: str) -> Cap | None:
@@ -84,18 +85,20 @@ class Queue:
         self.bytes -= request.size
         client.waiting_bytes -= request.size
 
-    def take(self, routes: Iterable[Route]) -> tuple[Request, Route] | None:
-        """The next request among those routes. Its client goes to the back."""
-        request = min(map(Route.head, routes), key=lambda each: (each.client.turn, each.serial), default=None)
-        if request is None:
-            return None
-        route = request.route
-        for each in self.routes:
-            if request.client in each.clients:
-                each.clients.move_to_end(request.client)
-        request.client.turn = next(self._turns)
+    def in_turn(self, device: str) -> list[Request]:
+        """The next request of each route that leads to the device. Suspects come first."""
+        heads = [route.head() for route in self.routes if device in route.devices]
+        heads.sort(key=lambda each: (not each.is_suspect, each.client.turn, each.serial))
+        return heads
+
+    def take(self, request: Request) -> None:
+        """Its client goes to the back."""
+        client = request.client
+        for route in self.routes:
+            if client in route.clients:
+                route.clients.move_to_end(client)
+        client.turn = next(self._turns)
         self.remove(request)
-        return request, route
 
     def next_expiry(self) -> float:
         while self._expiries and not _is_current(self._expiries[0]):
@@ -129,7 +132,8 @@ class Queue:
         else:
             largest = max(self._clients, key=lambda client: client.waiting_bytes, default=own)
             is_unfair = len(largest.waiting) > 1 and largest.waiting_bytes > own.waiting_bytes + request.size
-        return next(reversed(largest.waiting)) if is_unfair else None
+        newest = (each for each in reversed(largest.waiting) if not each.is_suspect)
+        return next(newest, None) if is_unfair else None
 
 
 def _is_current(entry: tuple[float, int, int, Request]) -> bool:

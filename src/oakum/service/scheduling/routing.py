@@ -13,7 +13,7 @@ class Router:
     def __init__(self, version: Version, rules: Rules) -> None:
         self.outlook = outlook(version)
         self._version, self._rules = version, rules
-        self._routes: dict[tuple[str | None, str | None, bool], Route] = {}
+        self._routes: dict[tuple[str | None, str | None, bool, bool], Route] = {}
 
     def route(self, request: Request) -> Route:
         method = request.method if request.method in self._version.methods else None
@@ -22,8 +22,12 @@ class Router:
             method,
             request.device if request.device in self._version.pools else None,
             request.has_overflowed,
+            request.is_suspect,
         )
-        return self._routes.get(key) or self._routes.setdefault(key, self._make(*key))
+        if (route := self._routes.get(key)) is None:
+            route = self._routes[key] = self._make(*key[:3])
+            route.is_for_suspects = request.is_suspect
+        return route
 
     def _make(self, method: str | None, chosen: str | None, has_overflowed: bool) -> Route:
         pools = self._version.pools

@@ -1,23 +1,18 @@
 """The events that a service meets, and what each leads to."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from oakum.service.protocol import CPU, Plan, Problem, Rules
-from oakum.service.scheduling.actions import Action, CloseStream, Emit, Fault, Forget, Pass, Resolve
+from oakum.service.scheduling.actions import Action, CloseStream, Emit, Forget, Pass, Recall, Resolve
 from oakum.service.scheduling.dispatcher import Dispatcher
 from oakum.service.scheduling.state import Client, Progress, Request, State, Worker
-from oakum.service.scheduling.versions import LONGEST_DEATH, Version, Versions
+from oakum.service.scheduling.verdicts import Verdicts
+from oakum.service.scheduling.versions import Version, Versions
 
-NOT_AGAIN = "The request was not run again, and another worker takes the next."
-
-# How long a worker may take to start the request that it was sent: its timeout, within these bounds.
-_LEAST_PATIENCE, _MOST_PATIENCE = 3.0, 60.0
 # For a worker whose context has died to flush its files, and for any worker once the service must close now.
 _FLUSH_SECONDS, _HURRIED_SECONDS = 5.0, 2.0
-# A service that closes with no timeout of any kind waits so long for a stream's reader.
-_LONGEST_PAUSE = 30.0
 
 
 class Scheduler:
@@ -32,7 +27,7 @@ class Scheduler:
         """It goes up whenever anything but the flow of requests may have changed."""
         self._plan = plan
         self._due = -math.inf
-        self._waits_for_readers = True
+        self._verdicts = Verdicts(plan, self.versions, self.dispatcher, self.actions)
         self._closed = Problem("Unavailable", f"{plan.name} has been closed.")
 
     @property
@@ -42,6 +37,21 @@ class Scheduler:
     @property
     def is_finished(self) -> bool:
         return self.versions.is_stopped and not self.versions.workers()
+
+    def state(self) -> tuple[str, bool, str | None]:
+        """For ``health``: the state, whether the service takes requests, and what is wrong."""
+        if self.is_closing:
+            return "closed", False, None
+        state, is_ok, reason = self.versions.state()
+        has_standby = any(pool.having(State.standby) for pool in self.versions.current.primary)
+        if is_ok and state != "starting" and self.dispatcher.suspects and not has_standby:
+            behind = "Workers are being lost faster than they are replaced, and suspects are waiting."
+            return (
+                "degraded",
+                True,
+                reason if any(pool.trouble for pool in self.versions.current.primary) else behind,
+            )
+        return state, is_ok, reason
 
     # From clients
 
@@ -56,13 +66,20 @@ class Scheduler:
         worker = request.worker
         if worker is None:
             self.dispatcher.drop(request)
-        elif kills and worker.state is not State.exiting:
+            for device in self.versions.current.pools:  # It may have held back others.
+                self.dispatcher.offer(device, now)
+        elif (
+            kills and worker.state is not State.exiting and not any(each.is_heard for each in worker.requests)
+        ):
             self.actions.append(Emit("restart", worker.device, "interrupted", worker=worker))
             worker.pool.kill(worker, now)
-            self.dispatcher.drop(self.dispatcher.release(worker, now))
-        elif request.is_stream:
-            self.actions.append(CloseStream(worker, request))
-        if kills or self.is_closing:
+            for each in self.dispatcher.release(worker, list(worker.requests), now):
+                self.dispatcher.drop(each)
+        else:
+            if request.is_stream:
+                self.actions.append(CloseStream(worker, request))
+            self.actions.append(Recall(worker, [request]))
+        if kills or self.is_closing or request.is_suspect:
             self._settle(now)
 
     def leave(self, client: Client, now: float) -> None:
@@ -101,16 +118,16 @@ class Scheduler:
 
     def close(self, now: float, *, at_once: bool, is_bounded: bool = False) -> None:
         """``is_bounded`` says that another call, ``at_once``, will follow if this takes too long."""
-        self.is_closing, self._waits_for_readers = True, is_bounded
+        self.is_closing, self._verdicts.waits_for_readers = True, is_bounded
         self.versions.refuse_waiters(self._closed, now)
         if at_once:
             text = f"{self._plan.name} was closed before the request had finished."
             for request in self.dispatcher.queue:
-                self.dispatcher.fail(request, Problem("Unavailable", text), is_refused=True)
+                self.dispatcher.fail(request, Problem("Unavailable", text), is_refused=not request.is_suspect)
             for worker in self.versions.workers():
-                if worker.request is not None:
+                if worker.requests:
                     worker.pool.kill(worker, now)
-                    request = self.dispatcher.release(worker, now)
+                for request in self.dispatcher.release(worker, list(worker.requests), now):
                     self.dispatcher.fail(request, Problem("WorkerDied", text, worker.device), worker.device)
             self.versions.stop(now)
             for worker in self.versions.workers():
@@ -142,61 +159,90 @@ class Scheduler:
         worker.pool.kill(worker, now)
         self._settle(now)
 
-    def replied(self, worker: Worker, now: float, *, diverts: bool = False, kept: int = 0) -> None:
-        """``diverts`` says that it ran out of memory, and may go to the CPU."""
-        if worker.request is None:
-            return
-        dispatcher = self.dispatcher
-        request = dispatcher.release(worker, now)
-        is_leaving = kept or worker.state is not State.active
+    def replied(
+        self,
+        worker: Worker,
+        requests: list[Request],
+        now: float,
+        *,
+        diverted: Container[Request] = (),
+        kept: int = 0,
+    ) -> None:
+        """``diverted`` have run out of memory, and may go to the CPU."""
+        dispatcher, was_isolating = self.dispatcher, worker.pool.isolating is worker
+        answered, moving = [], []
+        worker.recalled = 0
+        for request in dispatcher.release(worker, requests, now):
+            if request in diverted:
+                request.device, request.diversion = CPU, (worker.device, "out_of_memory")
+                request.has_overflowed = True
+                moving.append(request)
+            elif request.is_heard:
+                del request.client.requests[request.id]
+                answered.append(request)
+            else:
+                dispatcher.drop(request)
+        if moving:
+            dispatcher.requeue(moving)
         if kept and worker.state is not State.exiting:
             self.actions.append(Emit("restart", worker.device, "out_of_memory", {"kept": kept}, worker))
-        if is_leaving:
+        if is_leaving := kept or worker.state in (State.draining, State.exiting):
             worker.pool.retire(worker, now)
-        if diverts:
-            request.device, request.diversion, request.has_overflowed = (
-                CPU,
-                (worker.device, "out_of_memory"),
-                True,
-            )
-            dispatcher.requeue(request, now)
-        elif request.is_heard:
-            del request.client.requests[request.id]
-            self.actions.append(Pass(worker, request))
-        else:
-            dispatcher.drop(request)
-        if is_leaving or self.is_closing:
+        if is_leaving or moving or self.is_closing or (was_isolating and not dispatcher.suspects):
             self._settle(now)
-        elif dispatcher.queue.length:
+        elif dispatcher.queue.length or dispatcher.placement.requests:
             dispatcher.offer(worker.device, now)
+        self.actions.append(Pass(worker, answered))  # After the next batch, which the device is waiting for.
+
+    def recalled(
+        self, worker: Worker, requests: list[Request], started: Container[Request], now: float
+    ) -> None:
+        """Follows a ``Recall``. ``requests`` are those of it that the worker still had."""
+        if worker.verdict is not None and len(requests) == len(worker.requests):
+            self._verdicts.blame(worker, started, worker.verdict, now)
+        else:
+            returned = [request for request in requests if request not in started]
+            for request in requests:
+                request.has_started = request in started
+            worker.recalled += len(returned)
+            self.dispatcher.requeue(self.dispatcher.release(worker, returned, now))
+            if not returned:
+                return
+            if worker.state is State.draining:
+                worker.pool.retire(worker, now)
+        self._settle(now)
+
+    # In these, all but ``started`` have been recalled.
 
     def faulted(
-        self, worker: Worker, problem: Problem, verdict: str, now: float, *, has_started: bool
+        self, worker: Worker, problem: Problem, verdict: str, started: Container[Request], now: float
     ) -> None:
         """Its context has died. It flushes its files, and then hangs up."""
         if worker.has_loaded and not worker.is_accounted_for:
             worker.pool.write_off(worker, now)
             worker.kill_at = min(worker.kill_at, now + _FLUSH_SECONDS)
-            self._lose(worker, problem, "context_lost", {"error": verdict}, now, has_started=has_started)
+            self._verdicts.report(worker, problem, {"error": verdict})
+            self._verdicts.blame(worker, started, problem, now)
             self._settle(now)
 
-    def hung_up(self, worker: Worker, now: float, *, has_started: bool) -> None:
-        """It is dying, which takes the driver a while. A standby need not wait for that."""
+    def hung_up(self, worker: Worker, started: Container[Request], now: float) -> None:
+        """It is dying, which takes the driver a while. Only its guilty request waits to hear how."""
         worker.pool.kill(worker, now, is_accounted_for=False)
-        if worker.request is not None and not has_started:
-            self.dispatcher.requeue(self.dispatcher.release(worker, now), now)
+        self._verdicts.save(worker, started, "WorkerDied", now)
         self._settle(now)
 
-    def exited(self, worker: Worker, problem: Problem, ending: str, now: float, *, has_started: bool) -> None:
+    def exited(
+        self, worker: Worker, problem: Problem, ending: str, started: Container[Request], now: float
+    ) -> None:
         """``problem`` is what to report, if its end is news."""
         was_expected = worker.is_accounted_for
         worker.pool.write_off(worker, now)
         if not worker.has_loaded and not was_expected:
             self._count_failed_load(worker, problem, now, lacked_room=False, may_pass=True)
         elif not was_expected:
-            self._lose(worker, problem, "worker_died", {"ending": ending}, now, has_started=has_started)
-        elif worker.request is not None:  # It was killed for not starting its request, and may just have.
-            self._give_up_request(worker, problem, now, has_started=has_started)
+            self._verdicts.report(worker, problem, {"ending": ending})
+        if worker.requests:
+            self._verdicts.blame(worker, started, problem, now)
         worker.pool.remove(worker, now, was_expected=was_expected)
         self.actions.append(Forget(worker))
         if worker.has_loaded and worker.pool.version is not self.versions.current:
@@ -214,7 +260,7 @@ class Scheduler:
     # From the clock
 
     def tick(self, now: float, progress: Mapping[Worker, Progress]) -> None:
-        """``progress`` is that of each worker which is loading or has a request."""
+        """``progress`` is that of each worker which is loading or has requests."""
         due = math.inf
         for worker in self.versions.workers():
             if now >= worker.kill_at:
@@ -223,8 +269,8 @@ class Scheduler:
                 continue
             if worker.state is State.loading:
                 due = min(due, self._check_load(worker, progress[worker], now))
-            elif worker.request is not None:
-                due = min(due, self._check_request(worker, worker.request, progress[worker], now))
+            elif worker.requests:
+                due = min(due, self._verdicts.check(worker, progress[worker], now))
         self._due = due
         self._settle(now)
 
@@ -239,51 +285,6 @@ class Scheduler:
         )
         return math.inf
 
-    def _check_request(self, worker: Worker, request: Request, progress: Progress, now: float) -> float:
-        name, device, timeout = self._plan.name, worker.device, request.timeout
-        assert timeout is not None
-        if worker.state is State.exiting:
-            if now >= worker.killed_at + LONGEST_DEATH:
-                text = f"The worker of {name} on {device} has stopped, and does not die. {NOT_AGAIN}"
-                self._give_up_request(
-                    worker, Problem("WorkerDied", text, device), now, has_started=progress.has_started
-                )
-        elif not progress.has_started:
-            if now >= request.sent_at + min(max(timeout, _LEAST_PATIENCE), _MOST_PATIENCE):
-                self.actions.append(Emit("restart", device, "unresponsive", worker=worker))
-                worker.pool.kill(worker, now)
-        elif now >= progress.deadline:
-            text = (
-                f"A request to {name} was still running on {device} after timeout={timeout:g} s, so its "
-                f"worker was killed. {NOT_AGAIN}{progress.stderr}"
-            )
-            worker.pool.kill(worker, now)
-            problem = Problem("DeadlineExceeded", text, device)
-            self._lose(worker, problem, "deadline_exceeded", {"timeout": timeout}, now, has_started=True)
-        elif request.is_heard and now >= progress.paused_at + self._longest_pause(worker, timeout):
-            text = (
-                f"A stream of {name} was closed, because it had not been read for "
-                f"{now - progress.paused_at:.1f} s and its worker was needed. Read it sooner, close it, or "
-                "raise timeout."
-            )
-            request.is_heard, request.last_word = False, Problem("DeadlineExceeded", text, device)
-            self.actions.append(CloseStream(worker, request))
-        return min(progress.deadline, now + timeout) if worker.state is not State.exiting else math.inf
-
-    def _longest_pause(self, worker: Worker, timeout: float) -> float:
-        if self.is_closing and not self._waits_for_readers:
-            return timeout if timeout != math.inf else _LONGEST_PAUSE
-        # Once it has been replaced it is in nobody's way, unless it holds the only room or a slot.
-        pool = self.versions.current.pools[worker.device]
-        assert worker.request is not None
-        is_in_the_way = (
-            worker.state is State.active or pool.is_tight or not pool.serving or worker.request.slot
-        )
-        is_wanted = self.versions.is_making_way or (
-            is_in_the_way and self.dispatcher.is_wanted(worker.device)
-        )
-        return timeout if is_wanted else math.inf
-
     # What follows
 
     def _count_failed_load(
@@ -297,28 +298,6 @@ class Scheduler:
         elif pool.version is self.versions.current and pool.is_awake:
             pool.load_failed(worker, problem, now, lacked_room=lacked_room, may_pass=may_pass)
 
-    def _lose(
-        self,
-        worker: Worker,
-        problem: Problem,
-        reason: str,
-        details: dict[str, object],
-        now: float,
-        *,
-        has_started: bool,
-    ) -> None:
-        worker.is_accounted_for = True
-        self.actions += [Fault(problem), Emit("restart", worker.device, reason, details, worker)]
-        if worker.request is not None:
-            self._give_up_request(worker, problem, now, has_started=has_started)
-
-    def _give_up_request(self, worker: Worker, problem: Problem, now: float, *, has_started: bool) -> None:
-        request = self.dispatcher.release(worker, now)
-        if has_started:
-            self.dispatcher.fail(request, problem, worker.device)
-        else:
-            self.dispatcher.requeue(request, now)
-
     def _settle(self, now: float) -> None:
         """Requests may wake a pool, and a pool's changes may move requests."""
         self.changes += 1
@@ -329,19 +308,17 @@ class Scheduler:
             due = versions.tend(now)
             dispatcher.reconsider(now)
         workers = versions.workers()
-        timeouts = (
-            worker.request.sent_at + (worker.request.timeout or 0) for worker in workers if worker.request
-        )
-        later = (each for each in timeouts if each > now)
+        sent = [request for worker in workers for request in worker.requests]
+        times = [*(each.sent_at + (each.timeout or 0) for each in sent), *(each.expires for each in sent)]
+        later = (each for each in times if each > now)
         self._due = min(
             due, self._due if self._due > now else math.inf, *later, *(each.kill_at for each in workers)
         )
 
     def _stop_if_drained(self, now: float) -> None:
-        busy = [worker for worker in self.versions.workers() if worker.request]
-        if not self.versions.is_stopped and not any(
-            worker.request and worker.request.is_heard for worker in busy
-        ):
+        busy = [worker for worker in self.versions.workers() if worker.requests]
+        is_awaited = any(request.is_heard for worker in busy for request in worker.requests)
+        if not (self.versions.is_stopped or is_awaited):
             self.versions.stop(now)
             for worker in busy:  # Nobody is waiting for what they run.
                 worker.kill_at = min(worker.kill_at, now + _HURRIED_SECONDS)

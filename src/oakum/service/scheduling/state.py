@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oakum.service.protocol import Problem
+from oakum.service.protocol import Problem, Rules
 
 
 @dataclass(eq=False, slots=True)
@@ -42,18 +42,37 @@ class Request:
     route: Any = None
     """Set while it is in the queue."""
     worker: "Worker | None" = None
+    lane: "Lane | None" = None
+    rules: Rules | None = None
+    """Those under which it was last sent."""
     sent_at: float = 0.0
     expires: float = math.inf
+    has_started: bool = False
+    """It could not be recalled from its worker. If this is False it may have started all the same."""
+    has_yielded: bool = False
+    had_company: bool = False
+    """Its worker was lost while others were running too."""
+    is_suspect: bool = False
+    """It had company, and is to run again alone."""
     has_overflowed: bool = False
     """Its ``wait`` is over, and the CPU may take it too."""
     diversion: tuple[str, str] | None = None
     """Which GPU it has left and why, if it runs on the CPU."""
-    slot: tuple[str, str] | None = None
-    """The device and group whose cap it counts towards."""
     is_heard: bool = True
     """False once its outcome no longer matters: it has been cancelled or cut off, or its client has gone."""
     last_word: Problem | None = None
     """Why it was cut off. Its client hears that once the worker has let go of its arguments."""
+
+
+@dataclass(eq=False, slots=True)
+class Lane:
+    """One of a worker's ``concurrency`` places. It holds a request, or all those for one batched method."""
+
+    key: "str | Request"
+    slot: tuple[str, str] | None
+    """The device and group whose cap it counts towards."""
+    count: int = 0
+    bytes: int = 0
 
 
 class State(enum.Enum):
@@ -63,7 +82,7 @@ class State(enum.Enum):
     standby = "standby"
     active = "active"
     draining = "draining"
-    """It finishes its request, and takes no other."""
+    """It finishes its requests, and takes no more."""
     exiting = "exiting"
     """It has been told to exit, has been killed, or is dying. It may still hold memory."""
 
@@ -89,7 +108,13 @@ class Worker:
     attempt: int
     """How many rounds of loading had failed when it was started."""
     state: State = State.loading
-    request: Request | None = None
+    requests: dict[Request, None] = field(default_factory=dict)
+    """Those that it has been sent, oldest first."""
+    lanes: dict[str | Request, Lane] = field(default_factory=dict)
+    recalled: int = 0
+    """How many have been recalled since it last replied. Their messages are still in its channel."""
+    verdict: Problem | None = None
+    """Why it has been killed, for the requests that cannot be recalled from it."""
     used_at: float = 0.0
     """When its last request ended."""
     is_stale: bool = False
@@ -107,10 +132,7 @@ class Worker:
 class Progress(NamedTuple):
     """What a worker's board and stderr show at one moment."""
 
-    has_started: bool
-    """Whether it has begun the request that it was last sent."""
-    deadline: float = math.inf
-    paused_at: float = math.inf
-    """Since when its stream has been waiting for the reader."""
+    started: dict[Request, tuple[float, float]]
+    """The deadline of each request that it has begun, and since when that has been waiting for its reader."""
     stderr: str = ""
     """Lines to end a message with."""

@@ -195,16 +195,17 @@ class Versions:
         self._out += [Resolve(client, id, problem) for client, id in waiters]
         waiters.clear()
 
-    def state(self) -> tuple[str, bool]:
-        """The state for ``health``, and whether the service takes requests."""
+    def state(self) -> tuple[str, bool, str | None]:
         pools, rules = self.current.primary, (self._plan.rules, *self.current.methods.values())
         awake = [pool for pool in pools if pool.is_awake]
         if self.is_making_way or (awake and all(pool.is_starting and not pool.trouble for pool in awake)):
-            return "starting", any(pool.has_loaded for pool in pools)
+            return "starting", any(pool.has_loaded for pool in pools), None
         if not awake:
-            return "ready" if any(pool.workers for pool in pools) else "asleep", True
+            return "ready" if any(pool.workers for pool in pools) else "asleep", True, None
+        reasons = [pool.trouble.text.partition("\n")[0] for pool in awake if pool.trouble]
         if all(pool.is_down for pool in pools):
             falls_back = any(each.fallback for each in rules) and not self.current.pools[CPU].is_down
-            return ("degraded", True) if falls_back else ("failed", False)
-        is_short = any(pool.trouble or not (pool.is_starting or pool.serving) for pool in awake)
-        return "degraded" if is_short else "ready", True
+            return "degraded" if falls_back else "failed", falls_back, reasons[0]
+        short = (pool.device for pool in awake if not (pool.is_starting or pool.serving))
+        reasons += [f"The last worker on {device} has been lost, and another is loading." for device in short]
+        return ("degraded", True, reasons[0]) if reasons else ("ready", True, None)

@@ -134,11 +134,13 @@ class Clients:
             self.count(request, action.device, problem.kind)
         self.tell(request.client.peer, protocol.Failed(request.id, action.device, problem, action.is_refused))
 
-    def count(self, request: Request, device: str | None, error: str | None) -> None:
+    def count(self, request: Request, device: str | None, error: str | None, batch: int = 0) -> None:
         """Before its client is told, so that ``health`` is never older than an answer."""
         self._cells[status.COMPLETED if error is None else status.FAILED] += 1
         if self._plan.reports_requests and request.client is not self.owner.client:
-            self.tell(self.owner, protocol.Ended(request.method, request.arrived, device, error or "ok"))
+            self.tell(
+                self.owner, protocol.Ended(request.method, request.arrived, device, error or "ok", batch)
+            )
 
     def drop(self, peer: Peer) -> None:
         del self.all[peer]
@@ -168,6 +170,10 @@ class Clients:
         message, files = received
         if type(message) is protocol.Submit:
             self._submit(peer, message, files)
+        elif type(message) is protocol.Submits:
+            for each in message.requests:
+                if peer.channel.is_open:
+                    self._submit(peer, each, [])
         else:
             self._obey(peer, message, files)
 
@@ -218,7 +224,7 @@ class Clients:
                     lent[1].tell(message)
             case protocol.Credit(id, count):
                 if (request := requests.get(id)) and request.worker and count > 0:
-                    request.worker.process.channel.tell(protocol.Credit(request.serial, count))
+                    request.worker.process.assignments.give_credit(request, count)
             case protocol.Cancel(id, kills):
                 if request := requests.get(id):
                     scheduler.cancel(request, now, kills=kills)

@@ -14,7 +14,7 @@ from oakum.service import code, ledgers, processes, protocol, status
 from oakum.service.protocol import CPU, Plan, Problem
 from oakum.service.scheduling import actions
 from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import State
+from oakum.service.scheduling.state import Request, State, Worker
 from oakum.service.supervisor.access import Access
 from oakum.service.supervisor.clients import Clients, Peer
 from oakum.service.supervisor.loop import Loop
@@ -27,6 +27,7 @@ from oakum.service.transport.channel import File, Socket
 # How long an exit waits for processes that cannot be killed, and for clients to read their answers.
 _LONGEST_EXIT = 30.0
 _LAST_WORDS_SECONDS = 2.0
+_FLOW = (actions.Send, actions.Pass)
 
 
 def main(
@@ -109,7 +110,9 @@ class Supervisor:
     def _tick(self, now: float) -> None:
         self._act()
         watched = (
-            each for each in self._scheduler.versions.workers() if each.request or each.state is State.loading
+            each
+            for each in self._scheduler.versions.workers()
+            if each.requests or each.state is State.loading
         )
         self._scheduler.tick(now, {worker: worker.process.progress() for worker in watched})
         self._act()
@@ -179,37 +182,47 @@ class Supervisor:
             batch = due.copy()
             due.clear()
             cells[status.QUEUED], cells[status.QUEUED_BYTES] = dispatcher.queue.length, dispatcher.queue.bytes
-            cells[status.RUNNING] = dispatcher.running
-            if scheduler.changes != self._published:
-                self._act_on_changes(batch)
-                continue
+            cells[status.RUNNING] = dispatcher.placement.requests
+            has_changed = scheduler.changes != self._published
+            # The page changes first, so that whoever hears of a fault sees which worker has taken over.
             for action in batch:
-                if type(action) is actions.Send:
-                    self._workers.send(action.worker, action.request)
-                elif type(action) is actions.Pass:
-                    self._workers.pass_reply(action.worker, action.request)
-                else:
+                if type(action) not in _FLOW:
                     self._note(action)
-                    self._carry_out(action)
-                    self._clients.finish_announcing()
+            if has_changed:
+                self._published = scheduler.changes
+                self._reporter.publish()
+            self._carry_out_all(batch)
+            if has_changed:
+                for worker in scheduler.versions.workers():
+                    if worker.process is not None:
+                        worker.process.assignments.free_the_lost()
+            self._clients.finish_announcing()
 
-    def _act_on_changes(self, batch: list[actions.Action]) -> None:
-        """The page changes first, so that whoever hears of a fault sees which worker has taken over."""
-        self._published = self._scheduler.changes
+    def _carry_out_all(self, batch: list[actions.Action]) -> None:
+        """Requests that go to one worker in a row travel in one message."""
+        sends: dict[Worker, list[Request]] = {}
         for action in batch:
-            self._note(action)
-        self._reporter.publish()
-        for action in batch:
-            self._carry_out(action)
-        for worker in self._scheduler.versions.workers():
-            if worker.request is None and worker.process is not None:
-                self._page.clear_running(worker.process.row)
-        self._clients.finish_announcing()
+            if type(action) is actions.Send:
+                sends.setdefault(action.worker, []).append(action.request)
+                continue
+            while sends:
+                self._send(*sends.popitem())
+            if type(action) is actions.Pass:
+                self._workers.pass_replies(action.worker, action.requests)
+            else:
+                self._carry_out(action)
+        while sends:
+            self._send(*sends.popitem())
+
+    def _send(self, worker: Worker, requests: list[Request]) -> None:
+        # An event since, in this very round, may have taken some back.
+        if requests := [request for request in requests if request.worker is worker]:
+            worker.process.assignments.send(requests)
 
     def _note(self, action: actions.Action) -> None:
         match action:
-            case actions.Fault(problem):
-                self._reporter.note_fault(problem)
+            case actions.Fault(kind, problem):
+                self._reporter.note_fault(kind, problem)
             case actions.Emit(kind, device, reason, details):
                 self._reporter.note_event(kind, device, reason, details)
             case actions.Notify(worker, notice) if worker.process is not None:
@@ -218,16 +231,14 @@ class Supervisor:
     def _carry_out(self, action: actions.Action) -> None:
         workers, clients = self._workers, self._clients
         match action:
-            case actions.Send(worker, request):
-                workers.send(worker, request)
-            case actions.Pass(worker, request):
-                workers.pass_reply(worker, request)
+            case actions.Recall(worker, requests):
+                workers.recall(worker, requests)
             case actions.Fail():
                 clients.fail(action)
             case actions.Drop(request):
                 clients.tell(request.client.peer, protocol.Answer(request.id, None, None))
             case actions.CloseStream(worker, request):
-                worker.process.channel.tell(protocol.Credit(request.serial, 0))
+                worker.process.assignments.give_credit(request, 0)
             case actions.Resolve(client, id, problem):
                 self._resolve(client.peer, id, problem)
             case actions.Start(worker):

@@ -1,16 +1,15 @@
 """One worker's process, as the supervisor sees it: its channel, its pipes and its board."""
 
 import codecs
-import math
 import os
 from collections.abc import Callable
 from functools import partial
 
 from oakum.service import board, processes, protocol
 from oakum.service.logs import Output
-from oakum.service.protocol import Reply
 from oakum.service.scheduling.state import Notice, Progress, Worker
 from oakum.service.stderr import Tail
+from oakum.service.supervisor.assignments import Assignments, PageRows
 from oakum.service.supervisor.loop import Loop, WatchedChannel
 from oakum.service.transport.channel import File, pair
 
@@ -22,14 +21,10 @@ class WorkerProcess:
         self,
         loop: Loop,
         worker: Worker,
-        row: int,
+        rows: PageRows,
         on_readable: Callable[[], object],
         on_output: Callable[[Output], None],
     ) -> None:
-        self.worker, self.row = worker, row
-        """``row`` is its place on the status page."""
-        self.reply: tuple[Reply, list[File] | None] | None = None
-        """The one that it has just sent."""
         self.arena: list[File] = []
         """The file of its large results. All that are waiting for a slow client share one descriptor."""
         self._loop, self._on_output = loop, on_output
@@ -45,6 +40,7 @@ class WorkerProcess:
         for pipe in self._pipes.values():
             os.set_blocking(pipe.fd, False)
         self.channel = WatchedChannel(loop, near, protocol.from_worker, on_readable)
+        self.assignments = Assignments(worker, self.board, self.channel, rows)
         self.read_pipes(True)
 
     @property
@@ -52,14 +48,8 @@ class WorkerProcess:
         """0 until it has been forked."""
         return self.board[board.PID]
 
-    @property
-    def has_started(self) -> bool:
-        request = self.worker.request
-        return request is not None and self.board[board.STARTED] == request.serial
-
     def progress(self) -> Progress:
-        has_started, deadline = self.has_started, self.board[board.DEADLINE] / 1e9 or math.inf
-        return Progress(has_started, deadline, self.board[board.PAUSED] / 1e9 or math.inf, self.quote())
+        return Progress(self.assignments.progress(), self.quote())
 
     def notify(self, notice: Notice) -> None:
         for cell, value in enumerate(notice, board.ALLOWANCE):

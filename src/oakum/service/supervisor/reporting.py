@@ -7,16 +7,12 @@ from oakum.service.protocol import Problem
 from oakum.service.scheduling.scheduler import Scheduler
 from oakum.service.scheduling.state import State
 
-_FAULTS = {
-    "ContextLost": "context_lost",
-    "WorkerDied": "worker_died",
-    "DeadlineExceeded": "deadline_exceeded",
-}
 _COUNTS = {
     "restart": status.RESTARTS,
     "retry": status.RETRIES,
     "split": status.SPLITS,
     "fallback": status.FALLBACKS,
+    "isolate": status.ISOLATIONS,
 }
 
 
@@ -31,9 +27,9 @@ class Reporter:
         self.page, self._scheduler = page, scheduler
         self._summary = msgspec.structs.replace(page.summary(), devices=devices, cards=cards)
 
-    def note_fault(self, problem: Problem) -> None:
+    def note_fault(self, kind: str, problem: Problem) -> None:
         self.page.cells[status.FAULTS] += 1
-        self._summary.note_fault(_FAULTS[problem.kind], problem.device, problem.text)
+        self._summary.note_fault(kind, problem.device, problem.text)
 
     def note_event(self, kind: str, device: str | None, reason: str, details: dict[str, object]) -> None:
         if reason == "load_failed" and kind != "outage":
@@ -47,7 +43,7 @@ class Reporter:
 
     def publish(self) -> None:
         summary, versions = self._summary, self._scheduler.versions
-        summary.state, summary.ok = ("closed", False) if self._scheduler.is_closing else versions.state()
+        summary.state, summary.ok, summary.reason = self._scheduler.state()
         summary.is_settled, summary.version = versions.is_settled, versions.current.number
         summary.methods = versions.current.methods
         ready = (each for each in versions.current.workers if each.state in (State.active, State.standby))

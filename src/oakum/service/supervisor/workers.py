@@ -12,16 +12,16 @@ from oakum.service import ledgers, processes, protocol, status
 from oakum.service.logs import Output
 from oakum.service.protocol import Block, Plan, Problem
 from oakum.service.scheduling.actions import Emit
-from oakum.service.scheduling.scheduler import NOT_AGAIN, Scheduler
+from oakum.service.scheduling.scheduler import Scheduler
 from oakum.service.scheduling.state import Notice, Request, Worker
 from oakum.service.scheduling.versions import Version
+from oakum.service.supervisor.assignments import PageRows
 from oakum.service.supervisor.clients import Clients, Peer
 from oakum.service.supervisor.loop import Loop
 from oakum.service.supervisor.process import WorkerProcess
 from oakum.service.supervisor.reporting import Reporter
 from oakum.service.supervisor.templates import Template
 from oakum.service.transport.blocks import too_many_files
-from oakum.service.transport.channel import File
 from oakum.service.weights.hints import explain_death
 
 # With more packets than this unsent to a client, workers that have more for it must wait. Nothing is lost.
@@ -44,7 +44,10 @@ class Workers:
         self._devices = len(scheduler.versions.current.primary)
         self._environment = os.environ | forking.thread_counts(plan.workers * self._devices)
         self._templates: dict[Template, tuple[Version, str]] = {}
-        self._free_rows = list(reversed(range(status.MOST_WORKERS)))
+        self._rows = PageRows(self._page)
+        self._replies: dict[Request, protocol.Reply] = {}
+        self._batch = 0
+        """What a worker has just sent, while the scheduler decides who gets it."""
 
     @property
     def has_templates(self) -> bool:
@@ -70,13 +73,10 @@ class Workers:
         pool = worker.pool
         try:
             process = WorkerProcess(
-                self._loop, worker, self._free_rows[-1], partial(self._listen, worker), self._relay
+                self._loop, worker, self._rows, partial(self._listen, worker), self._relay
             )
             worker.process = process
             process.notify(worker.notice or Notice(0, False, True, False))
-            self._page.cells[status.WORKER_ROWS] = max(
-                self._page.cells[status.WORKER_ROWS], self._free_rows.pop() + 1
-            )
             pool.version.source.store.attach(worker, worker.device, process.store_socket)
             self._loop.watch(process.store_socket.fileno(), partial(self._serve_weights, worker))
             files, process.far_ends = process.far_ends, []
@@ -85,27 +85,29 @@ class Workers:
         except OSError as error:
             self._end(worker, f"no worker could be started ({error}). See `ulimit -a`.", "")
 
-    def send(self, worker: Worker, request: Request) -> None:
-        process, (parcel, arena) = worker.process, request.payload
-        self._page.set_running(
-            process.row, request.client.peer.number, request.id, request.sent_at, request.arrived
-        )
-        order = protocol.Run(request.serial, request.method, request.timeout, request.is_stream, parcel)
-        process.channel.tell(order, () if arena is None else (arena,))
+    def recall(self, worker: Worker, requests: list[Request]) -> None:
+        if requests := [request for request in requests if request.worker is worker]:
+            started = worker.process.assignments.recall(requests)
+            self._scheduler.recalled(worker, requests, started, time.monotonic())
 
-    def pass_reply(self, worker: Worker, request: Request) -> None:
-        process, clients, peer = worker.process, self._clients, request.client.peer
-        (reply, files), process.reply = process.reply, None
-        if reply.error is not None:
-            clients.count(request, worker.device, reply.error.kind)
-            clients.tell(peer, protocol.Raised(request.id, worker.device, reply.error))
-        else:
-            clients.count(request, worker.device, None)
-            if type(reply.parcel) is Block:
-                clients.lend(peer, reply.parcel, process.channel)
-            clients.tell(peer, protocol.Answer(request.id, worker.device, reply.parcel), files or ())
-        self._page.observe(status.TIME_QUEUED, request.sent_at - request.arrived)
-        self._page.observe(status.TIME_RUNNING, worker.used_at - request.sent_at)
+    def pass_replies(self, worker: Worker, requests: list[Request]) -> None:
+        process, clients, device, batch = worker.process, self._clients, worker.device, self._batch
+        answers: dict[Peer, list[protocol.Answer]] = {}
+        for request in requests:
+            reply, peer = self._replies.pop(request), request.client.peer
+            clients.count(request, device, reply.error.kind if reply.error else None, batch)
+            if reply.error is not None:
+                clients.tell(peer, protocol.Raised(request.id, device, reply.error))
+            else:
+                if type(reply.parcel) is Block:
+                    clients.lend(peer, reply.parcel, process.channel)
+                answers.setdefault(peer, []).append(protocol.Answer(request.id, device, reply.parcel, batch))
+        for peer, own in answers.items():
+            files = process.arena if any(type(each.parcel) is Block for each in own) else ()
+            clients.tell(peer, own[0] if len(own) == 1 else protocol.Answers(own), files)
+        for request in requests:
+            self._page.observe(status.TIME_QUEUED, request.sent_at - request.arrived)
+            self._page.observe(status.TIME_RUNNING, worker.used_at - request.sent_at)
 
     def kill(self, worker: Worker) -> None:
         if worker in worker.pool.workers and not worker.process.kill():
@@ -139,7 +141,7 @@ class Workers:
                     text = f"The worker of {self._plan.name} on {worker.device} (pid {pid}) {ending}."
                 else:
                     text = f"the worker {ending}."
-                sentences = text, explain_death(process.stderr()), NOT_AGAIN if process.has_started else None
+                sentences = text, explain_death(process.stderr())
                 self._end(worker, " ".join(filter(None, sentences)) + process.quote(), ending)
 
     def _unforked(self, version: Version, device: str) -> list[Worker]:
@@ -160,20 +162,19 @@ class Workers:
                 return
 
     def _end(self, worker: Worker, text: str, ending: str) -> None:
-        process, has_started = worker.process, False
+        process, started = worker.process, set[Request]()
         if process is not None:
             process.kill()  # Whatever it has started.
-            has_started = process.has_started
+            started = _recall_all(worker)
             self._loop.watch(process.store_socket.fileno(), None)
             worker.pool.version.source.store.detach(worker)
             process.close()
         problem = Problem("WorkerDied" if worker.has_loaded else "Unavailable", text, worker.device)
-        self._scheduler.exited(worker, problem, ending, time.monotonic(), has_started=has_started)
+        self._scheduler.exited(worker, problem, ending, started, time.monotonic())
 
     def forget(self, worker: Worker) -> None:
         if (process := worker.process) is not None:
-            self._page.clear_running(process.row)
-            self._free_rows.append(process.row)
+            process.assignments.free_the_lost()
             worker.process = None
 
     def _serve_weights(self, worker: Worker) -> None:
@@ -198,51 +199,63 @@ class Workers:
         except EOFError:
             process.channel.close()
             if process.pid and not is_dead:  # One that was never forked ends with its template.
-                self._scheduler.hung_up(worker, time.monotonic(), has_started=process.has_started)
+                self._scheduler.hung_up(worker, _recall_all(worker), time.monotonic())
             return False
         if received is None:
             return False
         message, files = received
         if files:
-            files = process.arena = process.arena or files
-        if type(message) is not protocol.Reply:
-            self._hear(worker, message, files)
-            return True
-        if files is None and isinstance(message.parcel, Block):
-            message = self._refuse_block(process, message.parcel, message.kept)
-        process.reply = message, files
-        self._scheduler.replied(worker, time.monotonic(), diverts=message.may_divert, kept=message.kept)
-        self._act()
-        if process.reply is not None and type(message.parcel) is Block:  # Nobody was waiting for it.
-            process.channel.tell(protocol.Release(message.parcel))
-        process.reply = None
-        if worker.request is None:
-            self._page.clear_running(process.row)
+            process.arena = process.arena or files
+        if type(message) is protocol.Replies:
+            self._take_replies(worker, message)
+        else:
+            self._hear(worker, message)
         return True
 
-    def _refuse_block(self, process: WorkerProcess, block: Block, kept: int) -> protocol.Reply:
-        process.channel.tell(protocol.Release(block))
-        error = too_many_files(f"The supervisor of {self._plan.name}, for a large result,")
-        return protocol.Reply(
-            error=protocol.PackedError(pickle.dumps(error), "Unavailable", str(error), ""), kept=kept
-        )
+    def _take_replies(self, worker: Worker, message: protocol.Replies) -> None:
+        process, replies, diverted = worker.process, self._replies, set[Request]()
+        assignments = process.assignments
+        for reply in message.replies:
+            request = assignments.find(reply.ticket)
+            if type(reply.parcel) is Block and not (request and process.arena):
+                process.channel.tell(protocol.Release(reply.parcel))
+                error = too_many_files(f"The supervisor of {self._plan.name}, for a large result,")
+                packed = protocol.PackedError(pickle.dumps(error), "Unavailable", str(error), "")
+                reply = protocol.Reply(reply.ticket, error=packed)
+            if request is not None:
+                replies[request] = reply
+                if reply.may_divert:
+                    diverted.add(request)
+        requests, self._batch = list(replies), message.batch
+        if message.batch:
+            self._page.observe(status.BATCH_SIZES, message.batch)
+        self._scheduler.replied(worker, requests, time.monotonic(), diverted=diverted, kept=message.kept)
+        self._act()
+        while replies:  # Nobody was waiting for these.
+            if type(block := replies.popitem()[1].parcel) is Block:
+                process.channel.tell(protocol.Release(block))
+        for request in requests:
+            if request.worker is not worker:
+                assignments.free(request)
 
-    def _hear(self, worker: Worker, message: Any, files: list[File] | None) -> None:
-        now, scheduler, process, request = time.monotonic(), self._scheduler, worker.process, worker.request
+    def _hear(self, worker: Worker, message: Any) -> None:
+        now, scheduler, process = time.monotonic(), self._scheduler, worker.process
         version = worker.pool.version
         match message:
             case protocol.Note():
                 self._reporter.count(message.event)
-                peer = request.client.peer if request and message.is_the_requests else self._clients.owner
-                self._pass_on(process, peer, message)
-            case protocol.Yielded(parcel) if request is not None and request.is_heard:
-                if isinstance(parcel, Block):
-                    self._clients.lend(request.client.peer, parcel, process.channel)
-                self._clients.tell(
-                    request.client.peer, protocol.Item(request.id, worker.device, parcel), files or ()
-                )
-            case protocol.Yielded(Block() as block):
-                process.channel.tell(protocol.Release(block))
+                request = process.assignments.find(message.ticket)
+                self._pass_on(process, request.client.peer if request else self._clients.owner, message)
+            case protocol.Yielded(ticket, parcel):
+                request = process.assignments.find(ticket)
+                if request is not None and request.is_heard:
+                    request.has_yielded, peer, files = True, request.client.peer, []
+                    if isinstance(parcel, Block):
+                        self._clients.lend(peer, parcel, process.channel)
+                        files = process.arena
+                    self._clients.tell(peer, protocol.Item(request.id, worker.device, parcel), files)
+                elif isinstance(parcel, Block):
+                    process.channel.tell(protocol.Release(parcel))
             case protocol.Ready(footprint, limit, imports, methods):
                 process.drain_pipes()
                 self.template(version, worker.device).learn(imports)
@@ -254,11 +267,13 @@ class Workers:
                 problem = Problem("Unavailable", error.summary, worker.device, error)
                 scheduler.load_failed(worker, problem, now, lacked_room=lacked_room, may_pass=may_pass)
             case protocol.Faulted(verdict, hint, error):
-                subject = "A request to" if process.has_started else "A thread in a worker of"
+                started = _recall_all(worker)
+                subject = "A request to" if started else "A thread in a worker of"
                 text = f"{subject} {self._plan.name} killed the context of {worker.device} ({verdict})."
-                text = " ".join(filter(None, [text, hint, NOT_AGAIN if process.has_started else None]))
-                problem = Problem("ContextLost", text + process.quote(), worker.device, error)
-                scheduler.faulted(worker, problem, verdict, now, has_started=process.has_started)
+                text = " ".join(filter(None, [text, hint])) + process.quote()
+                scheduler.faulted(
+                    worker, Problem("ContextLost", text, worker.device, error), verdict, started, now
+                )
 
     def _pass_on(self, process: WorkerProcess, peer: Peer, note: protocol.Note) -> None:
         if peer.is_stalled(time.monotonic()):
@@ -267,3 +282,7 @@ class Workers:
         if len(peer.channel.unsent) > _MOST_UNSENT:
             process.channel.read(False)
             self._clients.hold_back(peer, partial(process.channel.read, True))
+
+
+def _recall_all(worker: Worker) -> set[Request]:
+    return worker.process.assignments.recall(list(worker.requests))  # type: ignore[no-any-return]

@@ -1,9 +1,11 @@
 """The reader's side: turns parcels back into values."""
 
+import contextlib
 import os
 import pickle
 import time
 import weakref
+from collections import deque
 from typing import Any
 
 from oakum._native import HostMapping
@@ -18,47 +20,48 @@ _PAGE = os.sysconf("SC_PAGESIZE")
 
 # An arena, an offset in it, and whether the mapping is one to lend.
 _Key = tuple[int, int, bool]
+_Loan = tuple[_Key, HostMapping, "weakref.ref[HostMapping]"]
 
 
 class Inbox:
-    """``take`` is safe from any thread. Loans are for one."""
+    """Safe from any thread. A ``borrower`` is any object that stands for one request."""
 
     def __init__(self) -> None:
         # Setting up a mapping's pages takes as long as copying them, so mappings are kept for a while.
         self._mappings: dict[_Key, tuple[HostMapping, float]] = {}
-        self._loans: list[tuple[_Key, HostMapping, weakref.ref[HostMapping]]] = []
-        self._returned: list[tuple[_Key, HostMapping]] = []
+        self._loans: dict[object, list[_Loan]] = {}
+        self._returned: deque[tuple[_Key, HostMapping]] = deque()
 
     def take(self, block: Block, file: File, what: str) -> Any:
         """A value that owns its memory."""
         with naming_limits(what):
-            return self._unpickle(block, file, lends=False)
+            return self._unpickle(block, file, None)
 
-    def borrow(self, block: Block, file: File, what: str) -> Any:
+    def borrow(self, block: Block, file: File, what: str, borrower: object) -> Any:
         """A value whose large arrays lie in the block until ``end_loans``. A write to one copies the page."""
         with naming_limits(what):
-            return self._unpickle(block, file, lends=True)
+            return self._unpickle(block, file, self._loans.setdefault(borrower, []))
 
-    def end_loans(self) -> None:
+    def end_loans(self, borrower: object) -> None:
         """Each borrowed array that is still alive gets its own memory, so the block can be reused."""
-        while self._loans:
-            key, mapping, alias = self._loans[-1]
+        for key, mapping, alias in self._loans.get(borrower, ()):
             if alias() is not None:
                 mapping.make_private()
             else:
                 self._returned.append((key, mapping))
-            self._loans.pop()
+        self._loans.pop(borrower, None)
 
     def recycle(self) -> None:
         """Keeps the mappings of ended loans that were not written to. Finding out can wait for the reply."""
-        while self._returned:
-            key, mapping = self._returned.pop()
-            if mapping.is_unwritten():
-                self._keep(key, mapping)
+        with contextlib.suppress(IndexError):
+            while True:
+                key, mapping = self._returned.pop()
+                if mapping.is_unwritten():
+                    self._keep(key, mapping)
 
     def make_loans_private(self) -> None:
         """Before a fork, from any thread. The child may read them long after the request."""
-        for _, mapping, alias in list(self._loans):
+        for _, mapping, alias in [loan for loans in list(self._loans.values()) for loan in loans]:
             if alias() is not None:
                 mapping.make_private()
 
@@ -69,31 +72,31 @@ class Inbox:
             if used_at <= long_ago or len(self._mappings) > _MOST_MAPPINGS:
                 self._mappings.pop(key, None)
 
-    def _unpickle(self, block: Block, file: File, *, lends: bool) -> Any:
+    def _unpickle(self, block: Block, file: File, loans: list[_Loan] | None) -> Any:
         """Arrays are built on a writable buffer, and copy themselves out of a read-only one."""
         if block.size < _MAPPED:
             whole = memoryview(os.pread(file.fd, block.size, block.offset))
         else:
             key = block.arena, block.offset, False
-            mapping = self._find(key, file, block.size, prefaults=not lends)
+            mapping = self._find(key, file, block.size, prefaults=loans is None)
             self._keep(key, mapping)
             whole = memoryview(mapping).toreadonly()
         buffers: list[Any] = []
         for start, size, is_foreign in STRETCH.iter_unpack(whole[block.table_start : block.size]):
-            if lends and size >= _MAPPED:
-                buffers.append(self._lend(block.arena, file, block.offset + start, size))
+            if loans is not None and size >= _MAPPED:
+                buffers.append(self._lend(block.arena, file, block.offset + start, size, loans))
             else:
                 buffers.append(
                     bytearray(whole[start : start + size]) if is_foreign else whole[start : start + size]
                 )
         return pickle.loads(whole[block.pickle_start : block.table_start], buffers=buffers)
 
-    def _lend(self, arena: int, file: File, offset: int, size: int) -> memoryview:
+    def _lend(self, arena: int, file: File, offset: int, size: int, loans: list[_Loan]) -> memoryview:
         lead = offset % _PAGE
         key = arena, offset - lead, True
         mapping = self._find(key, file, lead + size, prefaults=True)
         alias = mapping.alias()
-        self._loans.append((key, mapping, weakref.ref(alias)))
+        loans.append((key, mapping, weakref.ref(alias)))
         return memoryview(alias)[lead : lead + size]
 
     def _find(self, key: _Key, file: File, size: int, *, prefaults: bool) -> HostMapping:

@@ -1,5 +1,6 @@
 """Turns a value into a pickle, and a list of the large stretches of bytes that go beside it."""
 
+import io
 import pickle
 import re
 import sys
@@ -10,7 +11,7 @@ from oakum.core.classification import Fault, classify
 from oakum.core.errors import TooLarge
 from oakum.core.notes import add_note
 from oakum.core.sizes import format_size
-from oakum.frameworks.sending import Write, reduce_array
+from oakum.frameworks.sending import Write, find_quick, reduce_array
 from oakum.service.transport.definitions import DefinitionPickler, FrozenClasses, Purpose
 
 # Below this an array is cheaper inside the pickle.
@@ -116,3 +117,15 @@ def dumps(value: object, what: str = "The value", kind: type[Pickler] = Pickler)
         return b"".join(pickler.pieces)
     finally:
         pickler.forget()
+
+
+class _QuickUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if (found := find_quick(module, name)) is None:
+            raise pickle.UnpicklingError(f"{module}.{name} may take any time.")
+        return found
+
+
+def load_quickly(pickled: bytes) -> Any:
+    """For plain data and arrays. It raises rather than import anything, or run any of the user's code."""
+    return _QuickUnpickler(io.BytesIO(pickled)).load()

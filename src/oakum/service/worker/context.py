@@ -10,7 +10,7 @@ from oakum import _native
 from oakum.core.errors import ContextLost, OakumError
 from oakum.devices.device import Device
 from oakum.service import errors, weights
-from oakum.service.board import DEADLINE, HAS_STANDBY
+from oakum.service.board import HAS_STANDBY
 from oakum.service.protocol import HEAD_START, Faulted
 from oakum.service.worker import exiting
 from oakum.service.worker.forwarding import Forwarder
@@ -44,14 +44,12 @@ class ContextWatch:
 
     def _report(self, verdict: str, error: BaseException | None) -> NoReturn:
         if self._reporting.acquire(blocking=False):
-            self._board[DEADLINE] = 0
             self._forwarder.flush()
             hint = weights.explain(error or RuntimeError(f"CUDA error: {verdict}"))
             # The guard's own ContextLost would only advise a new process.
             cause = (error.__cause__ or error) if isinstance(error, ContextLost) else error
-            pause = (
-                HEAD_START * self._board[HAS_STANDBY]
-            )  # Read first, since the standby is about to take over.
+            # Read first, since the standby is about to take over.
+            pause = HEAD_START * self._board[HAS_STANDBY]
             self._forwarder.tell(Faulted(verdict, hint, None if cause is None else errors.pack(cause)))
             time.sleep(pause)
             exiting.flush_files()  # They hold what earlier requests wrote.

@@ -1,7 +1,6 @@
 """Sends a worker's output, log records and events to the caller."""
 
 import codecs
-import contextlib
 import ctypes
 import faulthandler
 import io
@@ -9,8 +8,8 @@ import os
 import pickle
 import socket
 import sys
-import threading
 from collections.abc import Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from oakum.core.events import Event, on_event
@@ -21,6 +20,20 @@ from oakum.service.protocol import Note, Record
 from oakum.service.transport.channel import Channel, File
 
 _LINE_BUFFERED = 1
+_LONGEST_LINE = 8192
+
+
+class Speaker:
+    """Whose output it is. Each has its own unfinished line, so that none ends up in another's."""
+
+    def __init__(self, ticket: int) -> None:
+        self.ticket = ticket
+        """0 is the owner."""
+        self.line = bytearray()
+
+
+_OWNER = Speaker(0)
+speaker: ContextVar[Speaker] = ContextVar("oakum.speaker", default=_OWNER)
 
 
 class Forwarder:
@@ -30,9 +43,8 @@ class Forwarder:
     """
 
     def __init__(self, channel: Channel) -> None:
-        self.is_in_request = self.is_forked = self.uses_pipes = False
+        self.is_forked = self.uses_pipes = False
         self._channel = channel
-        self._thread = threading.get_ident()
         self._lock = new_lock()
 
     def install(self, log_settings: LogSettings) -> None:
@@ -40,7 +52,7 @@ class Forwarder:
         faulthandler.enable(2)
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, ctypes.c_size_t(0))
-        self.stdout = io.TextIOWrapper(_Stdout(self), "utf-8", "backslashreplace", line_buffering=True)
+        self.stdout = io.TextIOWrapper(_Stdout(self), "utf-8", "backslashreplace", write_through=True)
         sys.stdout = self.stdout
         unbuffered = io.FileIO(2, "w", closefd=False)
         sys.stderr = io.TextIOWrapper(unbuffered, "utf-8", "backslashreplace", write_through=True)
@@ -50,15 +62,15 @@ class Forwarder:
     def stop(self) -> None:
         """From now on output goes through the pipes, which work until the process has gone."""
         self.flush()
-        self.is_in_request, self.uses_pipes = False, True
+        self.uses_pipes = True
 
     def _log(self, log: Log) -> bool:
         self.note(log)
         return not self.is_forked
 
-    def note(self, note: object) -> None:
-        is_the_requests = self.is_in_request and threading.get_ident() == self._thread
-        self.tell(Note(pickle.dumps(note), note.kind if isinstance(note, Event) else None, is_the_requests))
+    def note(self, note: object, own: Speaker | None = None) -> None:
+        event = note.kind if isinstance(note, Event) else None
+        self.tell(Note(pickle.dumps(note), event, (own or speaker.get()).ticket))
 
     def tell(self, message: Record, files: Sequence[File] = ()) -> None:
         """Sends to the supervisor, from any thread."""
@@ -70,8 +82,21 @@ class Forwarder:
         self._channel.socket.shutdown(socket.SHUT_RDWR)
 
     def flush(self) -> None:
-        with contextlib.suppress(ValueError):  # The user's code has closed it.
-            self.stdout.flush()
+        """This thread's or task's unfinished line, and the owner's."""
+        for each in (speaker.get(), _OWNER):
+            if each.line:
+                self.send_line(each)
+
+    def send_line(self, own: Speaker) -> None:
+        if self.is_forked:
+            return
+        with self._lock:
+            text, size = codecs.utf_8_decode(
+                bytes(own.line), "replace", False
+            )  # It may end in half a letter.
+            del own.line[:size]
+            if text:
+                self.note(Output("stdout", text), own)
 
 
 class _Stdout(io.RawIOBase):
@@ -79,7 +104,6 @@ class _Stdout(io.RawIOBase):
 
     def __init__(self, forwarder: Forwarder) -> None:
         self._forwarder = forwarder
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def writable(self) -> bool:
         return True
@@ -90,5 +114,11 @@ class _Stdout(io.RawIOBase):
     def write(self, data: Any) -> int:
         if self._forwarder.is_forked or self._forwarder.uses_pipes:
             return os.write(1, data)
-        self._forwarder.note(Output("stdout", self._decoder.decode(bytes(data))))
+        own, data = speaker.get(), bytes(data)
+        own.line.extend(data)
+        if b"\n" in data or b"\r" in data or len(own.line) > _LONGEST_LINE:
+            self._forwarder.send_line(own)
         return len(data)
+
+    def flush(self) -> None:
+        self._forwarder.send_line(speaker.get())

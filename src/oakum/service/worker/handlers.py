@@ -3,16 +3,21 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from types import CoroutineType
+from typing import Any
 
 from oakum import frameworks
 from oakum.core.spelling import suggest
-from oakum.recovery.guard import Guarded, GuardedMethod, read_arguments_with
+from oakum.recovery.decorated import Decorated
+from oakum.recovery.guard import Guarded, GuardedMethod, read_arguments_with, take_apart
 from oakum.recovery.policy import Policy
-from oakum.service.protocol import Rules
+from oakum.service.batching.decorator import Batched
+from oakum.service.batching.merging import Merger
+from oakum.service.protocol import MOST_AT_ONCE, Rules
 from oakum.service.settings import rules_of
+from oakum.service.worker import batches, coroutines
 
 FINISHED = object()
 _MOST_LISTED = 20
@@ -21,13 +26,20 @@ _MOST_LISTED = 20
 read_arguments: ContextVar[Callable[[], Any]] = ContextVar("read_arguments")
 
 
-class Handler(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False, slots=True)
+class Handler:
     name: str
     run: Guarded[..., Any]
-    """For a stream it returns the iterator and its first item, so that only getting that far is retried."""
+    """For a stream it returns the iterator and its first item, so that only getting that far is retried.
+
+    For a batch it takes the requests and a ``Trial``.
+    """
     advance: Callable[[Iterator[Any]], Any]
     policy: Policy
     result_label: str
+    merger: Merger | None = None
+    is_capped: bool = False
+    """It has ``slots``, of which a worker's batches take one."""
 
 
 class Handlers:
@@ -50,20 +62,28 @@ class Handlers:
             )
         if policy.split:
             self._check_split()
+        self._all = {**self._methods, "": self._find("")} if callable(target) else self._methods
+        self._batched = {each for each, value in self._all.items() if isinstance(value, Batched)}
+        self.has_batches = bool(self._batched)
 
     def rules(self) -> dict[str, Rules]:
-        """Of each method that has a guard of its own. The callable itself is ""."""
-        found = {**self._methods, "": self._find("")} if callable(self._target) else self._methods
+        """Of each method that is batched, or has a guard of its own. The callable itself is ""."""
         # A group is named after its first method, which is the same in every worker.
-        groups = dict.fromkeys([self._policy.slots, self._policy.cpu_slots], "")
-        return {
-            name: rules_of(value.policy, lambda slots, name=name: groups.setdefault(slots, f".{name}"))  # type: ignore[misc]
-            for name, value in sorted(found.items())
-            if isinstance(value, Guarded | GuardedMethod)
-        }
+        groups, found = dict.fromkeys([self._policy.slots, self._policy.cpu_slots], ""), {}
+        for name, value in sorted(self._all.items()):
+            if isinstance(value, Guarded | GuardedMethod | Batched):
+                policy = value.policy or self._policy
+                found[name] = rules_of(policy, lambda slots, name=name: groups.setdefault(slots, f".{name}"))  # type: ignore[misc]
+            if isinstance(value, Batched):
+                found[name].batch = min(value.batching.max_size, MOST_AT_ONCE)
+                found[name].max_wait = value.batching.max_wait
+        return found
+
+    def find_batched(self, method: str) -> Handler | None:
+        return self.get(method, False) if method in self._batched else None
 
     def yields(self) -> bool:
-        return _is(inspect.isgeneratorfunction, self._find(""))
+        return _yields(self._find(""))
 
     def get(self, method: str, is_stream: bool) -> Handler:
         handler = self._made.get((method, is_stream))
@@ -74,7 +94,7 @@ class Handlers:
     def _find(self, method: str) -> Any:
         target: Any = self._target
         if not method and callable(target):
-            return target.__call__ if isinstance(type(target).__call__, Guarded) else target
+            return target.__call__ if isinstance(type(target).__call__, Decorated) else target
         found = getattr(target, method, None) if method else None
         if callable(found):
             return found
@@ -90,13 +110,14 @@ class Handlers:
 
     def _make(self, method: str, is_stream: bool) -> Handler:
         name = f"{self._name}.{method}" if method else self._name
-        function, policy = self._find(method), self._policy
-        if isinstance(function, Guarded | GuardedMethod):
-            policy = function.policy
-            if isinstance(function, GuardedMethod) and policy.cost is not None:
-                policy = dataclasses.replace(policy, cost=functools.partial(policy.cost, function.__self__))
-            function = function.__wrapped__
-        elif policy.split:
+        function, batching = self._find(method), None
+        if isinstance(function, Batched) and method in self._batched:
+            function, batching = function.function, function.batching
+            if is_stream:
+                raise TypeError(f"{name} is batched, so it cannot stream. Call it, or use .map(items).")
+        function, own_policy = take_apart(function)
+        policy, signature = own_policy or self._policy, _signature(function)
+        if own_policy is None and policy.split:
             policy = dataclasses.replace(policy, split=_batches_of(function, policy.split))
         # The caller decides where and when a request runs, and every result goes to the host.
         local = dataclasses.replace(
@@ -108,17 +129,18 @@ class Handlers:
             wait=None,
             result_device=None,
         )
+        if not is_stream and _yields(function):
+            raise TypeError(f"{name} yields its results, so call it with .stream(...) or .astream(...).")
+        function = _named(name, signature, function)
+        once = dataclasses.replace(local, cost=None, split=(), retry=False)
+        advance = Guarded(_named(name, None, lambda items: next(items, FINISHED)), once)
+        if batching is not None:
+            merger, is_capped = Merger(name, signature, batching), bool(policy.slots or policy.cpu_slots)
+            run = batches.guard_batches(function, merger, local)
+            return Handler(name, run, advance, policy, f"The result of {name}", merger, is_capped)
         if is_stream:
             function, local = _starter(name, function), dataclasses.replace(local, split=())
-        elif _is(inspect.isgeneratorfunction, function):
-            raise TypeError(f"{name} yields its results, so call it with .stream(...) or .astream(...).")
-        elif _is(inspect.iscoroutinefunction, function) or _is(inspect.isasyncgenfunction, function):
-            raise TypeError(
-                f"{name} is an async function. Return a plain one from load, and await .acall(...)."
-            )
-        once = dataclasses.replace(local, cost=None, split=(), retry=False)
-        advance = Guarded(_named(name, lambda items: next(items, FINISHED)), once)
-        run = Guarded(_named(name, function), local)
+        run = Guarded(function, local)
         read_arguments_with(run, lambda: read_arguments.get()())
         return Handler(name, run, advance, policy, f"The result of {name}")
 
@@ -156,20 +178,30 @@ def _batches_of(function: object, split: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(name for name in split if signature and name in signature.parameters)
 
 
-def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """The guard's messages and events then name the service, rather than "<lambda>"."""
+def _yields(function: object) -> bool:
+    return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
+
+
+def _named(
+    name: str, signature: inspect.Signature | None, function: Callable[..., Any]
+) -> Callable[..., Any]:
+    """A plain function. The guard's messages and events then name the service, rather than "<lambda>"."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return coroutines.wait_for(result) if type(result) is CoroutineType else result
 
     call.__name__ = call.__qualname__ = name
-    call.__signature__ = _signature(function)  # type: ignore[attr-defined]
+    call.__signature__ = signature  # type: ignore[attr-defined]
     return call
 
 
 def _starter(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
     def start(*args: Any, **kwargs: Any) -> tuple[Iterator[Any], Any]:
         items = function(*args, **kwargs)
+        if isinstance(items, AsyncIterator) and not isinstance(items, Iterator):
+            items = coroutines.iterate(items)
         if not isinstance(items, Iterator):
             raise TypeError(f"{name} returned {type(items).__name__}, and .stream(...) needs it to yield.")
         return items, next(items, FINISHED)

@@ -13,19 +13,22 @@ from oakum.core.errors import ContextLost
 from oakum.devices.device import device as find_device
 from oakum.frameworks import forking, generators, switches
 from oakum.service import board, errors, processes, weights
+from oakum.service.batching.decorator import lone_call_listeners
 from oakum.service.protocol import Fork, LoadFailed, Mismatch, Ready, to_worker
 from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
 from oakum.service.transport.channel import Channel, File, Socket
-from oakum.service.transport.pickling import dumps
 from oakum.service.variables import Changes
-from oakum.service.worker import advice, exiting
+from oakum.service.worker import advice, batches, exiting
 from oakum.service.worker.context import find_fault
 from oakum.service.worker.forwarding import Forwarder
-from oakum.service.worker.handlers import FINISHED, Handlers, read_arguments
+from oakum.service.worker.handlers import Handlers
 from oakum.service.worker.imports import Recorder
 from oakum.service.worker.memory import DeviceMemory
+from oakum.service.worker.running import Runner
 from oakum.service.worker.serving import Server
+from oakum.service.worker.threads import ThreadedServer
+from oakum.service.worker.warmup import warm_up
 
 # The same code meets these again. Anything else, such as a full card or a missing file, may pass.
 _MISTAKES = (
@@ -89,7 +92,13 @@ def run_worker(
             if os.environ.get(name) != value:
                 forwarder.tell(Mismatch(name))
                 sys.exit(1)
-        server = Server(channel, cells, forwarder, memory, handlers, recipe.queue_bytes)
+        runner, count = Runner(cells, forwarder, memory, handlers, recipe.queue_bytes), recipe.concurrency
+        server = (
+            Server(channel, runner, handlers)
+            if count == 1
+            else ThreadedServer(channel, runner, handlers, count)
+        )
+        lone_call_listeners.append(batches.warn_of_lone_call)
         forwarder.tell(ready)
         del recipe  # It may hold a whole model.
         server.run()
@@ -119,7 +128,7 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
     generators.end_loading()
     handlers = Handlers(recipe.name, target, policy)
     if isinstance(warmup, tuple):
-        contextvars.copy_context().run(_warm_up, handlers, warmup)
+        contextvars.copy_context().run(warm_up, handlers, warmup)
     if memory.is_gpu and (verdict := find_fault(memory.device._ordinal)):
         raise ContextLost(f"Loading killed the context of {memory.device} ({verdict}).", device=memory.device)
     weights.loaded()
@@ -128,15 +137,3 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
         memory.take_reading(1 << 30)
     memory.ran_out = False
     return handlers
-
-
-def _warm_up(handlers: Handlers, args: tuple[object, ...]) -> None:
-    handler = handlers.get("", handlers.yields())
-    read_arguments.set(lambda: (args, {}))
-    result = handler.run(*args)
-    if handlers.yields():
-        items, item = result
-        while item is not FINISHED:
-            item = handler.advance(items)
-    else:
-        dumps(result)  # The first copy to the host loads kernels too.

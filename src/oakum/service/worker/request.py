@@ -1,0 +1,55 @@
+"""A request, as its worker has it."""
+
+import math
+import pickle
+from typing import Any
+
+from oakum.recovery.batches import Arguments
+from oakum.service.batching.merging import Traits
+from oakum.service.protocol import STREAM_WINDOW, Run
+from oakum.service.transport.blocks import too_many_files
+from oakum.service.transport.channel import File
+from oakum.service.transport.inbox import Inbox
+
+UNANSWERED: Any = object()
+
+
+class Request:
+    # Defaults are on the class, so that an ordinary request does not spend time setting them.
+    traits: Traits = None  # type: ignore[assignment]
+    """For a batched method, once it has been examined."""
+    entry: Any = UNANSWERED
+    """Its part of its batch's result, or the error that stops it from running."""
+    arguments: Arguments | None = None
+    """As they were sent, if they have been read and not used."""
+    credit: float = STREAM_WINDOW
+    """How many items its stream may have sent in all."""
+    is_closed = False
+
+    def __init__(self, order: Run, arena: File | None, inbox: Inbox) -> None:
+        self.order, self.ticket, self._arena, self._inbox = order, order.ticket, arena, inbox
+        self.timeout = 0 if order.timeout == math.inf else math.ceil(order.timeout * 1e9)
+        """In nanoseconds. 0 is none."""
+
+    def read_arguments(self) -> Arguments:
+        """For code that only looks at them."""
+        if self.arguments is None:
+            if isinstance(parcel := self.order.parcel, bytes):
+                self.arguments = pickle.loads(parcel)
+            elif self._arena is None:
+                raise too_many_files("The worker, for large arguments,")
+            else:
+                self.arguments = self._inbox.borrow(parcel, self._arena, "The request's arguments", self)
+        return self.arguments
+
+    def take_arguments(self) -> Arguments:
+        """For an attempt, which may change them. The next one gets them afresh."""
+        arguments, self.arguments = self.read_arguments(), None
+        return arguments
+
+    def close(self) -> None:
+        """Before its client hears, and may reuse the block."""
+        self.arguments, self.entry = None, UNANSWERED
+        if self._arena is not None:
+            self.traits = None  # type: ignore[assignment]
+            self._inbox.end_loans(self)

@@ -21,12 +21,14 @@ CPU_ROWS = {
     "calls": ["calls.service", "calls.process_pool", "calls.loky", "calls.ray_actor"],
     "growth": ["calls.growth_of_service", "calls.growth_of_process_pool"],
     "scaling": ["scaling.clients", "scaling.queued"],
+    "overhead": ["batching.stand_in", "batching.photos_stand_in"],
 }
 GPU_ROWS = {
     "standby": ["gpu.new_process", "gpu.standby"],
     "restart": ["gpu.new_process", "gpu.no_standby"],
     "idle": ["gpu.new_process", "gpu.idle"],
     "throughput": ["gpu.throughput"],
+    "batching": ["batching.encoder", "batching.photos"],
     "large": ["gpu.large_model"],
 }
 ROWS = CPU_ROWS | GPU_ROWS

@@ -15,6 +15,38 @@ def _best_peer(f):
     return min(f[f"{peer}.frame_ms"] for peer in PEERS)
 
 
+def _batching(row, texts, photos):
+    def share(name, baseline):
+        return lambda f: f[f"{name}_per_s"] / f[f"{baseline}_per_s"]
+
+    def failures(f):
+        return f[f"{texts}.faulting_innocent_failures"] + f[f"{texts}.raising_innocent_failures"]
+
+    def added(f):
+        return f[f"{texts}.lone_ms"] - f[f"{texts}.direct_lone_ms"]
+
+    rows = [
+        ("acall, as a share of batches of 64", share(f"{texts}.acall", f"{texts}.direct"), "at least", 0.7),
+        ("Four connect processes, the same", share(f"{texts}.connect", f"{texts}.direct"), "at least", 0.7),
+        ("Added to a lone request, ms", added, "at most", 0.5),
+        (
+            "Images, as a share of batches of 32",
+            share(f"{photos}.acall", f"{photos}.direct"),
+            "at least",
+            0.8,
+        ),
+        (
+            "A fault a second, as a share of calm",
+            share(f"{texts}.faulting", f"{texts}.acall"),
+            "at least",
+            0.7,
+        ),
+        ("The slowest innocent request then, ms", lambda f: f[f"{texts}.slowest_innocent_ms"], "under", 500),
+        ("Innocent requests that failed", failures, "at most", 0),
+    ]
+    return [(row, f"{row.capitalize()}: {title}", *rest) for title, *rest in rows]
+
+
 # Row, what is measured, how, and the bound.
 TARGETS = [
     (
@@ -62,7 +94,7 @@ TARGETS = [
         "under",
         1000,
     ),
-    ("restart", "That, times faster than a new process", _speed_up("restart.recovery_ms"), "at least", 7),
+    ("restart", "That, times faster than a new process", _speed_up("restart.recovery_ms"), "at least", 10),
     ("idle", "First answer after sleep, ms", lambda f: f["idle.wake_ms"], "under", 1000),
     ("idle", "That, times faster than a new process", _speed_up("idle.wake_ms"), "at least", 7),
     (
@@ -86,6 +118,8 @@ TARGETS = [
         "at least",
         0.95,
     ),
+    *_batching("batching", "encoder", "photos"),
+    *_batching("overhead", "stand_in", "photos_stand_in"),
     (
         "large",
         "16 GB model: failover less one request, ms",

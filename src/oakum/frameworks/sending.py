@@ -5,6 +5,7 @@ An array's bytes stay out of the pickle. ``carry(size, write)`` gives what stand
 it may build the array, or bytes that it must copy.
 """
 
+import pickle
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -35,15 +36,25 @@ def reduce_array(value: Any, carry: Carry, reply: bool) -> Any:
 
 
 class Row:
-    """One small row of an array, which plain ``pickle`` sends as ``reduce_array`` would, and much sooner."""
+    """One small row of an array. It pickles as ``reduce_array`` would have it."""
 
-    __slots__ = ("_reduced",)
+    __slots__ = ("_data", "_form", "_rebuild", "_template")
 
-    def __init__(self, rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
-        self._reduced = rebuild, arguments
+    def __init__(
+        self, data: bytearray, rebuild: Callable[..., Any], form: tuple[Any, ...], template: list[bytes]
+    ) -> None:
+        self._data, self._rebuild, self._form, self._template = data, rebuild, form, template
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return self._reduced
+        return self._rebuild, (self._data, *self._form)
+
+    def pickled(self) -> bytes:
+        """An array's rows share a template, since their pickles differ only in their own bytes."""
+        if not self._template:
+            whole, opening = pickle.dumps(self, 5), pickle.BYTEARRAY8 + len(self._data).to_bytes(8, "little")
+            start = whole.index(opening + self._data) + len(opening)
+            self._template += whole[:start], whole[start + len(self._data) :]
+        return b"".join((self._template[0], self._data, self._template[1]))
 
 
 def rows_to_send(array: Any) -> list[Any]:
@@ -77,8 +88,8 @@ def rows_to_send(array: Any) -> list[Any]:
             (array.shape[1:], _short_name(array.dtype), "C"),
             bytearray(array.tobytes()),
         )
-    size = len(data) // len(array)
-    return [Row(rebuild, (data[at : at + size], *form)) for at in range(0, len(data), size)]
+    size, template = len(data) // len(array), list[bytes]()
+    return [Row(data[at : at + size], rebuild, form, template) for at in range(0, len(data), size)]
 
 
 def find_quick(module: str, name: str) -> Any:
@@ -133,6 +144,8 @@ def _numpy_array(data: Any, shape: tuple[int, ...], dtype: Any, order: str) -> A
     numpy = NUMPY.load()
     if _is_lent(data):
         return numpy.ndarray(shape, dtype, data, order=order)
+    if len(data) <= _LARGEST_ROW:  # Asking an array's address takes longer than such a copy.
+        return numpy.ndarray(shape, dtype, data, order=order).copy(order)
     array = numpy.empty(shape, dtype, order)
     copy_bytes(CPU, array.ctypes.data, CPU, address_of(data), len(data))
     return array

@@ -90,7 +90,7 @@ class Batched(Decorated):
         for listener in lone_call_listeners:
             listener(self.__name__)
         merger = Merger(self.__name__, None, self.batching)
-        if kwargs and (self.batching.key or self.batching.size):
+        if kwargs and merger.has_callbacks:
             with contextlib.suppress(ValueError):  # A native function may have no signature.
                 merger = Merger(self.__name__, inspect.signature(self.__wrapped__), self.batching)
         merger.examine(args, kwargs)  # So that a request which a service would refuse is refused here too.

@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from oakum.core.notes import add_note
 from oakum.recovery.batches import Arguments
@@ -23,7 +23,8 @@ class Batching:
     size: Callable[..., Any] | None
 
 
-class Traits(NamedTuple):
+@dataclass(slots=True)
+class Traits:
     parameters: Hashable
     key: Any
     size: float
@@ -41,6 +42,7 @@ class Merger:
 
     def __init__(self, name: str, signature: inspect.Signature | None, batching: Batching) -> None:
         self.name, self.batching, self._signature = name, batching, signature
+        self.has_callbacks = batching.key is not None or batching.size is not None
         self._find_positional = functools.lru_cache(256)(self._bind)
         self._takes = functools.lru_cache(256)(self._can_take)
 
@@ -48,6 +50,9 @@ class Merger:
         """It raises for a request that fits no batch."""
         batching, sent = self.batching, (args, kwargs)
         args, kwargs = self._by_position(args, kwargs)
+        parameters = (len(args), frozenset(kwargs)) if kwargs else len(args)
+        if not self.has_callbacks:
+            return Traits(parameters, None, 1)
         key, size = None, 1
         if batching.key is not None:
             key = self._ask("key", batching.key, sent, (args, kwargs))
@@ -58,7 +63,7 @@ class Merger:
                 raise ValueError(
                     f"The size of a request to {self.name} must be a number, 0 or more, not {size!r:.80}."
                 )
-        return Traits((len(args), frozenset(kwargs)) if kwargs else len(args), key, max(size, 1))
+        return Traits(parameters, key, max(size, 1))
 
     def choose(self, requests: list[T]) -> tuple[list[T], list[T], bool]:
         """The batch of the first request, the requests that could never join it, and whether it is full."""

@@ -13,9 +13,12 @@ from oakum.service.protocol import Block
 from oakum.service.transport.blocks import KEPT_SECONDS, STRETCH, naming_limits
 from oakum.service.transport.channel import File
 
-# Less than this is copied. So an array that is kept costs a mapping only if it is at least this large.
-_MAPPED = 1 << 20
-_MOST_MAPPINGS = 64
+# A smaller block is read in less time than it takes to map.
+_MAPPED = 64 << 10
+# A smaller array is copied. So one that is kept costs a mapping only if it is at least this large.
+_LENT = 256 << 10
+# Two for each request of two large batches.
+_MOST_MAPPINGS = 512
 _PAGE = os.sysconf("SC_PAGESIZE")
 
 # An arena, an offset in it, and whether the mapping is one to lend.
@@ -83,7 +86,7 @@ class Inbox:
             whole = memoryview(mapping).toreadonly()
         buffers: list[Any] = []
         for start, size, is_foreign in STRETCH.iter_unpack(whole[block.table_start : block.size]):
-            if loans is not None and size >= _MAPPED:
+            if loans is not None and size >= _LENT:
                 buffers.append(self._lend(block.arena, file, block.offset + start, size, loans))
             else:
                 buffers.append(

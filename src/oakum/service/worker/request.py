@@ -31,6 +31,11 @@ class Request:
         self.timeout = 0 if order.timeout == math.inf else math.ceil(order.timeout * 1e9)
         """In nanoseconds. 0 is none."""
 
+    @property
+    def names_code(self) -> bool:
+        """False if its arguments are certainly plain data."""
+        return type(parcel := self.order.parcel) is not bytes or pickle.STACK_GLOBAL in parcel
+
     def read_arguments(self) -> Arguments:
         """For code that only looks at them."""
         if self.arguments is None:

@@ -3,7 +3,6 @@
 import contextlib
 import contextvars
 import os
-import pickle
 from collections.abc import Callable, Iterator
 from time import monotonic_ns
 from typing import Any
@@ -55,16 +54,17 @@ class Runner:
 
     def examine(self, request: Request, handler: Handler) -> bool:
         """It counts as started meanwhile, since unpickling, ``key`` and ``size`` may crash or hang."""
-        self._phases.advance()
+        assert handler.merger is not None
         if not self.tickets.start(request.ticket):
             return False
         if request.timeout:
             self._start_clocks([request])
         try:
-            assert handler.merger is not None
             context = self._context.copy()
             args, kwargs = context.run(request.read_arguments)
             request.traits = context.run(handler.merger.examine, args, kwargs)
+            if handler.merger.has_callbacks or request.names_code:  # Which may have written to stderr.
+                self._phases.advance()
             self.tickets.put_back(request.ticket)
         except SystemExit:
             raise
@@ -211,7 +211,7 @@ class Runner:
         return attempt()
 
     def _pack(self, handler: Handler, result: object) -> Parcel:
-        if type(result) is Row and len(parcel := pickle.dumps(result, 5)) <= self._largest_result:
+        if type(result) is Row and len(parcel := result.pickled()) <= self._largest_result:
             return parcel
         return self.outbox.pack(result, self._largest_result, handler.result_label)
 

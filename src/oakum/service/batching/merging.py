@@ -68,7 +68,8 @@ class Merger:
     def choose(self, requests: list[T]) -> tuple[list[T], list[T], bool]:
         """The batch of the first request, the requests that could never join it, and whether it is full."""
         first, max_size = requests[0].traits, self.batching.max_size
-        alike, others = [requests[0]], list[T]()
+        alike = requests[:1]
+        others: list[T] = []
         for request in requests[1:]:
             traits = request.traits
             is_alike = traits.parameters == first.parameters and (

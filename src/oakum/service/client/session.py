@@ -190,7 +190,8 @@ class Session:
             self.send_deferred()
 
     def send_deferred(self) -> None:
-        connection, requests, size = self.connection, list[Request](), 0
+        connection, size = self.connection, 0
+        requests: list[Request] = []
         with contextlib.suppress(IndexError):
             while True:
                 request = self.deferred.popleft()
@@ -425,8 +426,10 @@ class Session:
             self._stop_reading(request)
             self.send(request, connection)
             return
-        with contextlib.suppress(OSError, ValueError):  # The connection has just ended, as `send` will find.
+        try:  # noqa: SIM105
             poller.modify(stream, 0)
+        except (OSError, ValueError):  # The connection has just ended, as `send` will find.
+            pass
         self.send(request, connection)
         answers = select.poll()  # Its own, since a signal handler may call while this one waits.
         answers.register(stream, select.POLLIN)

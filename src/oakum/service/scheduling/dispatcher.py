@@ -237,7 +237,8 @@ class Dispatcher:
             request.diversion = None
             self._out.append(Emit("fallback", *diversion, request=request))
         assert request.timeout is not None
-        self.due = min(self.due, now + request.timeout, request.expires)
+        if now + request.timeout < self.due or request.expires < self.due:
+            self.due = min(now + request.timeout, request.expires)
         self._out.append(Send(worker, request))
 
     def _waited_too_long(self, request: Request, route: Route) -> Problem:

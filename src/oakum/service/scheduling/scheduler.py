@@ -13,6 +13,7 @@ from oakum.service.scheduling.versions import Version, Versions
 
 # For a worker whose context has died to flush its files, and for any worker once the service must close now.
 _FLUSH_SECONDS, _HURRIED_SECONDS = 5.0, 2.0
+_LEAVING = State.draining, State.exiting
 
 
 class Scheduler:
@@ -186,7 +187,7 @@ class Scheduler:
             dispatcher.requeue(moving)
         if kept and worker.state is not State.exiting:
             self.actions.append(Emit("restart", worker.device, "out_of_memory", {"kept": kept}, worker))
-        if is_leaving := kept or worker.state in (State.draining, State.exiting):
+        if is_leaving := kept or worker.state in _LEAVING:
             worker.pool.retire(worker, now)
         if is_leaving or moving or self.is_closing or (was_isolating and not dispatcher.suspects):
             self._settle(now)

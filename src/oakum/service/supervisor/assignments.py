@@ -46,14 +46,15 @@ class Assignments:
         runs: list[protocol.Run] = []
         arenas: dict[int, File] = {}
         for request in requests:
+            # It may have been taken back since the scheduler said to send it, and even been given again.
+            if request.worker is not self._worker or request in self._places:
+                continue
             parcel, arena = request.payload
             if arena is not None:
                 if len(arenas) == MOST_DESCRIPTORS:
                     self._channel.tell(protocol.Runs(runs), list(arenas.values()))
                     runs, arenas = [], {}
                 arenas[parcel.arena] = arena
-            if request in self._places:
-                self.free(request)
             # A ticket is never used twice, so the worker cannot take an old message for a new request.
             ticket = self._free.pop() + board.ROWS if self._free else next(self._unused)
             self.by_ticket[ticket], self._places[request] = request, (ticket, self._rows.take(request))

@@ -205,19 +205,14 @@ class Supervisor:
             if type(action) is actions.Send:
                 sends.setdefault(action.worker, []).append(action.request)
                 continue
-            while sends:
-                self._send(*sends.popitem())
+            if sends:
+                _send(sends)
             if type(action) is actions.Pass:
                 self._workers.pass_replies(action.worker, action.requests)
             else:
                 self._carry_out(action)
-        while sends:
-            self._send(*sends.popitem())
-
-    def _send(self, worker: Worker, requests: list[Request]) -> None:
-        # An event since, in this very round, may have taken some back.
-        if requests := [request for request in requests if request.worker is worker]:
-            worker.process.assignments.send(requests)
+        if sends:
+            _send(sends)
 
     def _note(self, action: actions.Action) -> None:
         match action:
@@ -276,3 +271,10 @@ class Supervisor:
             self._clients.tell(request.client.peer, note)
         else:
             self._clients.announce(note)
+
+
+def _send(sends: dict[Worker, list[Request]]) -> None:
+    for worker, requests in sends.items():
+        if worker.process is not None:
+            worker.process.assignments.send(requests)
+    sends.clear()

@@ -93,6 +93,7 @@ class Workers:
     def pass_replies(self, worker: Worker, requests: list[Request]) -> None:
         process, clients, device, batch = worker.process, self._clients, worker.device, self._batch
         answers: dict[Peer, list[protocol.Answer]] = {}
+        borrowers = set()
         for request in requests:
             reply, peer = self._replies.pop(request), request.client.peer
             clients.count(request, device, reply.error.kind if reply.error else None, batch)
@@ -101,9 +102,10 @@ class Workers:
             else:
                 if type(reply.parcel) is Block:
                     clients.lend(peer, reply.parcel, process.channel)
+                    borrowers.add(peer)
                 answers.setdefault(peer, []).append(protocol.Answer(request.id, device, reply.parcel, batch))
         for peer, own in answers.items():
-            files = process.arena if any(type(each.parcel) is Block for each in own) else ()
+            files = process.arena if peer in borrowers else ()
             clients.tell(peer, own[0] if len(own) == 1 else protocol.Answers(own), files)
         for request in requests:
             self._page.observe(status.TIME_QUEUED, request.sent_at - request.arrived)
@@ -213,8 +215,8 @@ class Workers:
         return True
 
     def _take_replies(self, worker: Worker, message: protocol.Replies) -> None:
-        process, replies, diverted = worker.process, self._replies, set[Request]()
-        assignments = process.assignments
+        process, replies, assignments = worker.process, self._replies, worker.process.assignments
+        diverted: set[Request] = set()
         for reply in message.replies:
             request = assignments.find(reply.ticket)
             if type(reply.parcel) is Block and not (request and process.arena):

@@ -56,8 +56,8 @@ class Inbox:
 
     def recycle(self) -> None:
         """Keeps the mappings of ended loans that were not written to. Finding out can wait for the reply."""
-        with contextlib.suppress(IndexError):
-            while True:
+        while self._returned:
+            with contextlib.suppress(IndexError):  # Another thread has taken the last.
                 key, mapping = self._returned.pop()
                 if mapping.is_unwritten():
                     self._keep(key, mapping)

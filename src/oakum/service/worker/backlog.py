@@ -29,16 +29,22 @@ class Backlog:
         self._tickets, self._handlers, self._examine, self._forget = tickets, handlers, examine, forget
         self._waiting: dict[Request, None] = {}
 
-    @property
-    def has_any(self) -> bool:
-        return bool(self.arrivals or self._waiting)
-
     def take(self) -> tuple[list[Request], Handler | None] | None:
         """The oldest request that can run, or its batch, started. The handler is for a batch."""
         waiting, self.due = self._waiting, math.inf
         while self.arrivals:
-            waiting[self.arrivals.popleft()] = None
-        passed = set[str]()
+            request = self.arrivals.popleft()
+            if self._handlers.has_batches:
+                waiting[request] = None
+            elif self._tickets.start(request.ticket):
+                return [request], None
+            else:
+                self._forget(request)
+        return self._take_waiting() if waiting else None
+
+    def _take_waiting(self) -> tuple[list[Request], Handler | None] | None:
+        waiting = self._waiting
+        passed: set[str] = set()
         for request in list(waiting):
             method = request.order.method
             if request not in waiting or (method in passed and not request.order.is_stream):

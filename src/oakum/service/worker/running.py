@@ -4,12 +4,14 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Iterator
+from functools import partial
 from time import monotonic_ns
-from typing import Any
+from typing import Any, TypeVar
 
 from oakum.core.errors import OutOfMemory
 from oakum.core.events import emit
 from oakum.frameworks.sending import Row
+from oakum.recovery.batches import Arguments
 from oakum.service import errors, weights
 from oakum.service.board import MUST_WAIT, Tickets
 from oakum.service.protocol import Block, PackedError, Parcel, Replies, Reply, Yielded
@@ -22,6 +24,9 @@ from oakum.service.worker.forwarding import Forwarder, Speaker, speaker
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.request import UNANSWERED, Request
+
+A = TypeVar("A")
+R = TypeVar("R")
 
 # The GPU idles during a reading of its memory, so they are rare while requests follow each other closely.
 _BACK_TO_BACK_NS = 1_000_000
@@ -72,81 +77,81 @@ class Runner:
             request.entry = error
         return True
 
-    def run(self, requests: list[Request], batched: Handler | None) -> None:
-        if batched is None:
-            self._step(requests, self._answer, None)
-            return
-        parts, was_whole = [requests], True
-        while parts:
-            rest = self._step(parts.pop(), self._answer_batch, batched)
-            if was_whole and len(rest) > 1:
-                was_whole = False
-                emit("isolate", self._memory.device, batched.name, "exception", requests=len(requests))
-            parts += reversed(rest)
+    def run_one(self, request: Request) -> None:
+        requests = [request]
+        reply = self._context.copy().run(self._step, requests, self._answer, request)
+        request.close()
+        self._send([reply], 0, type(reply.parcel) is Block)
 
-    def _step(
-        self, requests: list[Request], work: Callable[..., Any], handler: Handler | None
-    ) -> list[list[Request]]:
-        """One run of the user's code. Returns the batches that are still to run."""
+    def run_batch(self, requests: list[Request], handler: Handler) -> None:
+        """A part that raises is halved, until each guilty request stands alone."""
+        parts, is_whole = [requests], True
+        while parts:
+            part, trial = parts.pop(), batches.Trial()
+            work = partial(self._answer_batch, handler, trial)
+            replies, rest = self._context.copy().run(self._step, part, work, part)
+            if is_whole and len(rest) > 1:
+                is_whole = False
+                emit("isolate", self._memory.device, handler.name, "exception", requests=len(requests))
+            parts += reversed(rest)
+            for request in replies:
+                request.close()
+            has_block = any(type(reply.parcel) is Block for reply in replies.values())
+            self._send(list(replies.values()), trial.largest, has_block)
+
+    def _step(self, requests: list[Request], work: Callable[[A], R], argument: A) -> R:
+        """One run of the user's code, in a context of its own."""
         if self._watch.is_reporting():
             self._watch.check()
         self._phases.advance()
         self._start_clocks(requests)
         # What a batch of several says may be about any of them, so only the owner hears it.
-        own, context = Speaker(requests[0].ticket if len(requests) == 1 else 0), self._context.copy()
-        context.run(speaker.set, own)
+        speaker.set(own := Speaker(requests[0].ticket if len(requests) == 1 else 0))
         self._running.add(own)
-        replies, size, rest = context.run(work, requests, handler)
+        outcome = work(argument)
         if self._forwarder.is_forked:  # The request forked, and its child has returned too.
             os._exit(0)
-        context.run(self._forwarder.flush)
-        del context  # It may hold the arguments.
+        self._forwarder.flush()
         own.ticket = 0
         self._running.discard(own)
         self._stop_clocks(requests)
-        answered = {reply.ticket for reply in replies}
-        for request in requests:
-            if request.ticket in answered:
-                request.close()
-        # Other requests' memory would look as if it had been kept.
-        kept = self._memory.kept_memory() if replies and self._memory.ran_out and not self._running else 0
+        return outcome
+
+    def _send(self, replies: list[Reply], batch: int, has_block: bool) -> None:
         self._phases.advance()
         if replies:
-            has_block = any(type(reply.parcel) is Block for reply in replies)
-            self._forwarder.tell(Replies(replies, size, kept), self._arena() if has_block else ())
+            # Other requests' memory would look as if it had been kept.
+            kept = self._memory.kept_memory() if self._memory.ran_out and not self._running else 0
+            self._forwarder.tell(Replies(replies, batch, kept), self._arena() if has_block else ())
         self.finished_at = monotonic_ns()
-        return rest  # type: ignore[no-any-return]
 
-    def _answer(self, requests: list[Request], _: None) -> tuple[list[Reply], int, tuple[()]]:
-        [request], handler, has_yielded = requests, None, False
+    def _answer(self, request: Request) -> Reply:
+        handler, has_yielded, order = None, False, request.order
         try:
             if request.entry is not UNANSWERED:
                 raise request.entry
-            handler = self._handlers.get(request.order.method, request.order.is_stream)
+            handler = self._handlers.get(order.method, order.is_stream)
             handlers.read_arguments.set(request.take_arguments)
-            request.read_arguments()
-            result = self._call(requests, handler, lambda: _call_with(handler, request))
-            if not request.order.is_stream:
+            result = self._call([request], handler, request.take_arguments)
+            if not order.is_stream:
                 self._watch.check()
-                return [Reply(request.ticket, self._pack(handler, result))], 0, ()
+                return Reply(request.ticket, self._pack(handler, result))
             has_yielded = True
             self._stream(request, handler, *result)
-            return [Reply(request.ticket)], 0, ()
+            return Reply(request.ticket)
         except SystemExit:
             raise
         except BaseException as error:
-            return (
-                [Reply(request.ticket, None, *self._failure(error, None if has_yielded else handler))],
-                0,
-                (),
-            )
+            return Reply(request.ticket, None, *self._failure(error, None if has_yielded else handler))
 
     def _answer_batch(
-        self, requests: list[Request], handler: Handler
-    ) -> tuple[list[Reply], int, list[list[Request]]]:
-        trial, replies, parts = batches.Trial(), list[Reply](), []
+        self, handler: Handler, trial: batches.Trial, requests: list[Request]
+    ) -> tuple[dict[Request, Reply], list[list[Request]]]:
+        """The replies, and the parts that are still to run."""
+        parts: list[list[Request]] = []
+        replies: dict[Request, Reply] = {}
         try:
-            self._call(requests, handler, lambda: handler.run(batches.unanswered(requests), trial))
+            self._call(requests, handler, lambda: ((batches.unanswered(requests), trial), {}))
             self._watch.check()
         except SystemExit:
             raise
@@ -156,7 +161,7 @@ class Runner:
             failed = [each for each in trial.requests if each.entry is UNANSWERED] or left
             if len(failed) == 1 or (trial.requests and not handler.policy.retry):
                 failure = self._failure(error, handler)
-                replies = [Reply(request.ticket, None, *failure) for request in failed]
+                replies = {request: Reply(request.ticket, None, *failure) for request in failed}
             else:
                 parts = [failed[: len(failed) // 2], failed[len(failed) // 2 :]]
             if untried := [request for request in left if request not in failed]:
@@ -166,10 +171,12 @@ class Runner:
             if isinstance(entry := request.entry, BaseException):
                 if id(entry) not in failures:
                     failures[id(entry)] = self._failure(entry, handler)
-                replies.append(Reply(request.ticket, None, *failures[id(entry)]))
+                replies[request] = Reply(request.ticket, None, *failures[id(entry)])
+            elif type(entry) is Row and len(parcel := entry.pickled()) <= self._largest_result:
+                replies[request] = Reply(request.ticket, parcel)
             elif entry is not UNANSWERED:
-                replies.append(self._reply_with(request, handler))
-        return replies, trial.largest, parts
+                replies[request] = self._reply_with(request, handler)
+        return replies, parts
 
     def _reply_with(self, request: Request, handler: Handler) -> Reply:
         try:
@@ -191,13 +198,14 @@ class Runner:
                 may_divert = "out_of_memory" in policy.fallback and (policy.retry or not has_run)
         return errors.pack(error), may_divert
 
-    def _call(self, requests: list[Request], handler: Handler, attempt: Callable[[], Any]) -> Any:
-        memory = self._memory
+    def _call(self, requests: list[Request], handler: Handler, arguments: Callable[[], Arguments]) -> Any:
+        memory, (args, kwargs) = self._memory, arguments()
         if self._board[MUST_WAIT]:
             # A worker that is exiting still has its memory, and these requests should not fail for that.
             if handler.policy.retry:
                 with contextlib.suppress(OutOfMemory):
-                    return attempt()
+                    return handler.run(*args, **kwargs)
+                args, kwargs = arguments()
             self._stop_clocks(requests)
             memory.wait_for_room()
             self._start_clocks(requests)
@@ -208,11 +216,9 @@ class Runner:
             if now - self.finished_at > _BACK_TO_BACK_NS or now - self._read_at > _BUSY_READINGS_NS:
                 self._read_at = now
                 memory.take_reading(now)
-        return attempt()
+        return handler.run(*args, **kwargs)
 
     def _pack(self, handler: Handler, result: object) -> Parcel:
-        if type(result) is Row and len(parcel := result.pickled()) <= self._largest_result:
-            return parcel
         return self.outbox.pack(result, self._largest_result, handler.result_label)
 
     def _arena(self) -> list[File]:
@@ -239,17 +245,11 @@ class Runner:
         self._watch.check()
 
     def _start_clocks(self, requests: list[Request]) -> None:
-        now = monotonic_ns()
         for request in requests:
             if request.timeout:
-                self.tickets.set_deadline(request.ticket, now + request.timeout)
+                self.tickets.set_deadline(request.ticket, monotonic_ns() + request.timeout)
 
     def _stop_clocks(self, requests: list[Request]) -> None:
         for request in requests:
             if request.timeout:
                 self.tickets.set_deadline(request.ticket, 0)
-
-
-def _call_with(handler: Handler, request: Request) -> Any:
-    args, kwargs = request.take_arguments()
-    return handler.run(*args, **kwargs)

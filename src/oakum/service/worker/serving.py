@@ -39,22 +39,23 @@ class Server:
         while True:
             while self._has_batches and self._listen(0):
                 pass
-            if backlog.has_any and (work := backlog.take()):
+            if work := backlog.take():
                 self._serve(*work)
                 del work
             else:
                 self._listen(self._seconds_to_wait())
 
     def _seconds_to_wait(self) -> float:
-        due = self._backlog.due if self._backlog.has_any else math.inf
+        due = self._backlog.due
         return TRIM_SECONDS if due == math.inf else min(max(0.0, due - time.monotonic()), TRIM_SECONDS)
 
     def _serve(self, requests: list[Request], batched: Handler | None) -> None:
-        self._runner.run(requests, batched)
-        if batched is not None:
-            self._backlog.running.discard(batched)
-        if self._streams:
+        if batched is None:
+            self._runner.run_one(requests[0])
             self._streams.pop(requests[0].ticket, None)
+        else:
+            self._runner.run_batch(requests, batched)
+            self._backlog.running.discard(batched)
         self._inbox.recycle()
 
     def _forget(self, request: Request) -> None:

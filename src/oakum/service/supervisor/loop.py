@@ -1,19 +1,17 @@
 """Waits on descriptors and channels, and calls what was registered for each."""
 
-import os
 import selectors
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from oakum.service.protocol import Record
 from oakum.service.transport.channel import Channel, File, Socket
+from oakum.service.transport.spinning import Spinner
 
 Handler = Callable[[], object]
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 
-# Waking a process takes longer than a trivial request. While events come so close together, the loop polls.
 _SPIN_SECONDS = 100e-6
 
 
@@ -21,7 +19,7 @@ class Loop:
     def __init__(self) -> None:
         self._selector = selectors.DefaultSelector()
         self._watched: dict[int, tuple[Handler | None, Handler | None]] = {}
-        self._short_waits = 0
+        self._spinner = Spinner(_SPIN_SECONDS)
 
     def watch(self, descriptor: int, on_readable: Handler | None, on_writable: Handler | None = None) -> None:
         """With neither it stops watching, which must come before the descriptor is closed."""
@@ -32,7 +30,7 @@ class Loop:
             self._selector.register(descriptor, events, handlers)
 
     def run_once(self, seconds: float, after_each: Handler) -> None:
-        for key, events in self._wait(seconds):
+        for key, events in self._spinner.wait(self._selector.select, seconds):
             on_readable, on_writable = key.data
             # An earlier handler of this round may have closed it, and its number may be in use again.
             if events & _WRITE and self._watched.get(key.fd) is key.data:
@@ -40,17 +38,6 @@ class Loop:
             if events & _READ and self._watched.get(key.fd) is key.data:
                 on_readable()
             after_each()
-
-    def _wait(self, seconds: float) -> list[tuple[selectors.SelectorKey, int]]:
-        select, soon = self._selector.select, time.monotonic() + _SPIN_SECONDS
-        # A slow request is followed at once by the next, so one short wait shows nothing.
-        while self._short_waits > 1 and seconds > 0 and time.monotonic() < soon:
-            if ready := select(0):
-                return ready
-            os.sched_yield()
-        ready = select(seconds)
-        self._short_waits = self._short_waits + 1 if time.monotonic() < soon else 0
-        return ready
 
 
 class WatchedChannel(Channel):

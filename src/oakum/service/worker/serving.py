@@ -12,12 +12,15 @@ from oakum.service import weights
 from oakum.service.protocol import Block, Credit, Exit, Release, Runs
 from oakum.service.transport.channel import Channel, File
 from oakum.service.transport.inbox import Inbox
+from oakum.service.transport.spinning import Spinner
 from oakum.service.worker.backlog import Backlog
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.request import Request
 from oakum.service.worker.running import Runner
 
 TRIM_SECONDS = 1.0
+# About how long a reply takes to reach its client, and the next request to come back.
+_SPIN_SECONDS = 200e-6
 
 
 class Server:
@@ -31,7 +34,7 @@ class Server:
         self._streams: dict[int, Request] = {}
         self._poller = select.poll()
         self._poller.register(channel.socket, select.POLLIN)
-        self._trim_at = 0
+        self._spinner, self._trim_at = Spinner(_SPIN_SECONDS), 0
         os.register_at_fork(before=self._inbox.make_loans_private)
 
     def run(self) -> NoReturn:
@@ -64,7 +67,7 @@ class Server:
 
     def _listen(self, seconds: float) -> bool:
         """Handles one message, if it comes in time."""
-        is_ready = self._poller.poll(seconds * 1000)
+        is_ready = self._spinner.wait(self._poller.poll, seconds * 1000)
         if self._runner.finished_at > self._trim_at or (seconds == TRIM_SECONDS and not is_ready):
             self._trim_at = time.monotonic_ns() + int(TRIM_SECONDS * 1e9)
             self._inbox.trim()

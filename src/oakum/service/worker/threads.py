@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from oakum.service.protocol import Runs
 from oakum.service.transport.channel import Channel, File
+from oakum.service.transport.spinning import Spinner
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.request import Request
 from oakum.service.worker.running import Runner
@@ -18,6 +19,7 @@ class ThreadedServer(Server):
     def __init__(self, channel: Channel, runner: Runner, handlers: Handlers, concurrency: int) -> None:
         super().__init__(channel, runner, handlers)
         self._concurrency, self._pid = concurrency, os.getpid()
+        self._spinner = Spinner(0)  # It would keep the GIL from the requests.
         self._taking = threading.Lock()
         """Only the thread that holds it waits for a change, so one message wakes one thread."""
         self._changed = threading.Event()

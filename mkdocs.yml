@@ -53,6 +53,7 @@ nav:
   - Ways in:
       - guard.md
       - service.md
+      - batching.md
       - Workers: workers.md
       - any-program.md
   - Topics:

@@ -1,7 +1,7 @@
 """Embeds every line of a text file, unattended. Run it again after Ctrl-C or a crash, and it continues.
 
-A batch that does not fit on the GPU is split. One that raises, faults or hangs is halved until the line at
-fault is found. Only that line goes without a vector, and the next run tries it again.
+Each line is a request, and the service runs them in batches. Only a line that raises, faults or hangs goes
+without a vector, and the next run tries it again.
 
 Each line gets one row in the SQLite table lines(number, vector, problem). Numbers start at 1, and
 numpy.frombuffer(vector, "float32") reads a vector. The exit status is 1 if a line with text has none.
@@ -14,10 +14,9 @@ import hashlib
 import itertools
 import sqlite3
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 import oakum
 
@@ -25,6 +24,8 @@ MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 #: Far more than a model reads. Tokenizing all of a huge line would take minutes.
 MOST_CHARACTERS = 100_000
 EMPTY = "empty"
+#: A line counts towards --batch once for each so many characters, since a long one pads all the others.
+SHORT_LINE = 512
 
 Line = tuple[int, str]
 Row = tuple[int, bytes | None, str | None]
@@ -42,7 +43,7 @@ class Embedder:
         self.model.requires_grad_(False)
         self.most_tokens = min(self.tokenizer.model_max_length, self.model.config.max_position_embeddings)
 
-    def __call__(self, texts: list[str]) -> tuple[np.ndarray, list[bool]]:
+    def __call__(self, texts: list[str]) -> dict[str, Any]:
         """A unit vector for each text, and whether the text was too long to be read whole."""
         tokens = self.tokenizer(
             texts, padding=True, truncation=True, max_length=self.most_tokens, return_tensors="pt"
@@ -51,12 +52,20 @@ class Embedder:
         states = self.model(**inputs).last_hidden_state.float()
         sums = (states * inputs["attention_mask"].unsqueeze(2)).sum(1)
         vectors = sums / sums.norm(dim=1, keepdim=True)
-        return vectors.cpu().numpy(), [bool(each.overflowing) for each in tokens.encodings]
+        return {
+            "vector": vectors.cpu().numpy(),
+            "was_cut": [bool(each.overflowing) for each in tokens.encodings],
+        }
+
+
+def load(source: str, batch: int, device: oakum.Device) -> Callable[[str], Any]:
+    return oakum.batched(
+        Embedder(source, device), max_size=batch, size=lambda text: 1 + len(text) // SHORT_LINE
+    )
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    """Only a line feed ends a line, so the numbers are those of grep -n."""
-    with path.open(encoding="utf-8-sig", newline="\n") as file:
+    with path.open(encoding="utf-8-sig") as file:
         yield from enumerate(map(str.strip, file), start=1)
 
 
@@ -68,23 +77,22 @@ def digest_of(path: Path) -> str:
     return digest.hexdigest()
 
 
-def embed_lines(embed: oakum.Service, lines: list[Line]) -> Iterator[Row]:
-    if not lines:
-        return
-    try:
-        vectors, were_cut = embed([text[:MOST_CHARACTERS] for _, text in lines])
-    except oakum.Unavailable:  # No line is at fault.
-        raise
-    except Exception as error:
-        if len(lines) == 1:
-            yield lines[0][0], None, f"{type(error).__name__}: {str(error).strip()}".splitlines()[0]
+def embed_lines(embed: oakum.Service, lines: Iterator[Line]) -> Generator[Row, None, None]:
+    """`map` reads ahead, so that batches stay full."""
+    lines, ahead = itertools.tee(lines)
+    answers = embed.map((text[:MOST_CHARACTERS] for _, text in ahead if text), return_exceptions=True)
+    for number, text in lines:
+        if not text:
+            yield number, None, EMPTY
+        elif isinstance(answer := next(answers), Exception):
+            yield number, None, f"{type(answer).__name__}: {str(answer).strip()}".splitlines()[0]
         else:
-            yield from embed_lines(embed, lines[: len(lines) // 2])
-            yield from embed_lines(embed, lines[len(lines) // 2 :])
-        return
-    for (number, text), vector, was_cut in zip(lines, vectors, were_cut, strict=True):
-        is_whole = not was_cut and len(text) <= MOST_CHARACTERS
-        yield number, vector.tobytes(), None if is_whole else "too long, so only its start was embedded"
+            is_whole = not answer["was_cut"] and len(text) <= MOST_CHARACTERS
+            yield (
+                number,
+                answer["vector"].tobytes(),
+                None if is_whole else "too long, so only its start was embedded",
+            )
 
 
 def open_results(path: Path, job: str) -> sqlite3.Connection:
@@ -102,12 +110,12 @@ def open_results(path: Path, job: str) -> sqlite3.Connection:
 
 def embed_the_rest(embed: oakum.Service, text: Path, results: sqlite3.Connection, size: int) -> None:
     done = {number for (number,) in results.execute("SELECT number FROM lines WHERE vector NOT NULL")}
-    lines = (line for line in read_lines(text) if line[0] not in done)
-    while batch := list(itertools.islice(lines, size)):
-        rows: list[Row] = [(number, None, EMPTY) for number, line in batch if not line]
-        rows += embed_lines(embed, [(number, line) for number, line in batch if line])
-        with results:  # A batch is saved whole or not at all.
-            results.executemany("REPLACE INTO lines VALUES (?, ?, ?)", rows)
+    with contextlib.closing(
+        embed_lines(embed, (line for line in read_lines(text) if line[0] not in done))
+    ) as rows:
+        while some := list(itertools.islice(rows, size)):
+            with results:
+                results.executemany("REPLACE INTO lines VALUES (?, ?, ?)", some)
 
 
 def main() -> int:
@@ -115,21 +123,19 @@ def main() -> int:
     parser.add_argument("text", type=Path, help="in UTF-8")
     parser.add_argument("results", type=Path, help="an SQLite file to make or to continue")
     parser.add_argument("--model", default=MODEL, help=f"a name on the hub, or a folder (default: {MODEL})")
-    parser.add_argument("--batch", type=int, default=256, help="lines in a batch (default: 256)")
+    parser.add_argument("--batch", type=int, default=256, help="short lines in a batch (default: 256)")
     parser.add_argument("--limit", help="the most GPU memory to use, such as 2GiB")
     options = parser.parse_args()
     if options.batch < 1:
         parser.error(f"--batch must be 1 or more, not {options.batch}")
 
-    load = functools.partial(Embedder, options.model)
-    sample = (["A model that cannot embed anything should fail to load, rather than fail every line."],)
+    loader = functools.partial(load, options.model, options.batch)
+    sample = ("A model that cannot embed anything should fail to load, rather than fail every line.",)
     try:
         job = f"{options.model} {digest_of(options.text)}"
         with (
             contextlib.closing(open_results(options.results, job)) as results,
-            oakum.Service(
-                load, split="texts", standby=1, timeout=600, limit=options.limit, warmup=sample
-            ) as embed,
+            oakum.Service(loader, standby=1, timeout=600, limit=options.limit, warmup=sample) as embed,
         ):
             embed_the_rest(embed, options.text, results, options.batch)
             health = embed.health()
@@ -149,7 +155,7 @@ def main() -> int:
     for number, _, problem in problems:
         print(f"Line {number}: {problem}")
     print(f"Embedded {embedded} of {total} lines. Empty lines: {empty}.")
-    print(f"This run: {health.splits} splits, {health.faults} faults.")
+    print(f"This run: {health.batches} batches, {health.splits} splits, {health.faults} faults.")
     return int(embedded + empty < total)
 
 

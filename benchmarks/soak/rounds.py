@@ -11,6 +11,7 @@ from collections import Counter
 import oakum
 from benchmarks.soak import gauges
 from benchmarks.soak.audit import Audit, describe
+from benchmarks.soak.batches import Batches
 from benchmarks.soak.guards import Guards
 from benchmarks.soak.handles import Handles
 from benchmarks.soak.lanes import Lane, Stage, wait_until
@@ -23,7 +24,7 @@ from oakum.devices.machine import describe as describe_machine
 from oakum.service.processes import adopt_orphans
 
 # Guards come to rest before the pool, which sleeps and so needs every guarded call to have ended.
-PARTS = {part.name: part for part in (Local, Served, Steady, Guards, Pool, Handles)}
+PARTS = {part.name: part for part in (Local, Served, Steady, Batches, Guards, Pool, Handles)}
 
 _ROUNDS, _LONGEST_ROUND = 15, 15.0
 _FIRST_SETTLING, _LONGEST_SETTLING = 0.5, 10.0

@@ -41,9 +41,10 @@ _LARGEST_FRAME = 6 * MIB
 class Traffic:
     """``excuse()`` gives a request's ``Entry.excuse``, as of the moment that it is made."""
 
-    def __init__(self, stage, name, service, excuse=lambda: no_excuse):
+    def __init__(self, stage, name, service, excuse=lambda: no_excuse, is_logged=True):
         self._audit, self._patience = stage.audit, stage.patience
         self._name, self._service, self._excuse = name, service, excuse
+        self._is_logged = is_logged
 
     def honest(self):
         return [self.call] * 6 + [
@@ -171,7 +172,7 @@ class Traffic:
 
     def _begin(self, kind, **expectations):
         return self._audit.begin(
-            f"{self._name}.{kind}", excuse=self._excuse(), is_logged=True, **expectations
+            f"{self._name}.{kind}", excuse=self._excuse(), is_logged=self._is_logged, **expectations
         )
 
     def _request(self, kind, chance, most_rows=64):

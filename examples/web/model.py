@@ -28,23 +28,33 @@ def build_table():
     return oakum.to(distances.argmin(-1).astype(np.int32))
 
 
+def notable(shares):
+    ranked = sorted(zip(shares, COLOURS, strict=True), reverse=True)
+    return {name: round(share, 3) for share, name in ranked if share >= NOTABLE}
+
+
 def load(device):
     xp = device.xp
     table = oakum.shared_weights(build_table)
 
+    # Photos of one shape share a batch, of at most 16 megapixels.
+    @oakum.batched(max_size=16 << 20, key=lambda pixels: pixels.shape, size=lambda pixels: pixels.size // 3)
     def describe(pixels):
-        """``pixels`` is height x width x 3 bytes."""
-        photo = oakum.to(pixels)
-        grey = photo.mean(axis=2, dtype=xp.float32)
-        edges = grey[:-2, 1:-1] + grey[2:, 1:-1] + grey[1:-1, :-2] + grey[1:-1, 2:] - 4 * grey[1:-1, 1:-1]
-        steps = photo // STEP
-        nearest = table[steps[..., 0], steps[..., 1], steps[..., 2]].ravel()
-        shares = (xp.bincount(nearest, minlength=len(COLOURS)) / nearest.size).tolist()
-        ranked = sorted(zip(shares, COLOURS, strict=True), reverse=True)
+        """Each of ``pixels`` is height x width x 3 bytes."""
+        photos = oakum.to(np.stack(pixels))
+        grey = photos.mean(axis=3, dtype=xp.float32)
+        edges = grey[:, :-2, 1:-1] + grey[:, 2:, 1:-1] + grey[:, 1:-1, :-2] + grey[:, 1:-1, 2:]
+        edges -= 4 * grey[:, 1:-1, 1:-1]
+        steps = photos // STEP
+        nearest = table[steps[..., 0], steps[..., 1], steps[..., 2]].reshape(len(photos), -1)
+        nearest += xp.arange(len(photos), dtype=xp.int32)[:, None] * len(COLOURS)  # Each has its own bins.
+        counts = xp.bincount(nearest.ravel(), minlength=len(photos) * len(COLOURS)).reshape(len(photos), -1)
         return {
-            "sharpness": round(100 * float(xp.square(edges).mean()) ** 0.5 / 255, 2),
-            "colours": {name: round(share, 3) for share, name in ranked if share >= NOTABLE},
-            "device": str(device),
+            "sharpness": [
+                round(100 * each**0.5 / 255, 2) for each in xp.square(edges).mean(axis=(1, 2)).tolist()
+            ],
+            "colours": [notable(shares) for shares in (counts / nearest.shape[1]).tolist()],
+            "device": [str(device)] * len(photos),
         }
 
     describe(np.zeros((3, 3, 3), np.uint8))  # So that a standby has its kernels before it is needed.

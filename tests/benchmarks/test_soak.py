@@ -21,6 +21,7 @@ IN_A_SERVICE = """
 FAULTS = {
     "service": IN_A_SERVICE,
     "served": IN_A_SERVICE,
+    "batches": "exception unpicklable_result bad_store segfault abort exit stall hang cancel restart",
     "guards": "exception out_of_memory too_large busy",
     "pool": "out_of_memory too_large lower_limit failed_driver_call sleep",
 }
@@ -45,6 +46,7 @@ def test_everything_together_survives_every_kind_of_fault(on, tmp_path):
     missed = {name.partition(".")[2] for name in wanted - record["faults"].keys()}
     assert missed == ({"failed_driver_call"} if on == "gpu" else set())
     assert {"split.out_of_memory", "fallback.out_of_memory", "fallback.busy"} <= record["events"].keys()
+    assert "isolate.worker_died" in record["events"]
     assert {name.partition(".")[0] for name in record["requests"]} == {*FAULTS, "steady", "handles"}
 
 

@@ -1,5 +1,6 @@
 import contextlib
 import importlib.util
+import itertools
 import pathlib
 import random
 import re
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.skipif(importlib.util.find_spec("transformers") is None
 
 # The example, with Ctrl-C in the middle of a batch. To save seconds, a line's vector is here its own text.
 INTERRUPTED = """
-import os, runpy, signal, sys, numpy
+import os, runpy, signal, sqlite3, sys, time, numpy
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 sys.argv.pop(0)
@@ -27,9 +28,11 @@ job, main = os.getpid(), runpy.run_path(sys.argv[0])["main"]
 
 def embed(texts):
     if "w9 stop" in texts:
+        while not sqlite3.connect(sys.argv[2], timeout=60).execute("SELECT 1 FROM lines").fetchone():
+            time.sleep(0.01)
         os.kill(job, signal.SIGINT)
         signal.pause()
-    return [numpy.frombuffer(text.encode(), "uint8") for text in texts], [False] * len(texts)
+    return [{"vector": numpy.frombuffer(text.encode(), "uint8"), "was_cut": False} for text in texts]
 
 main.__globals__["Embedder"] = lambda source, device: embed
 sys.exit(main())
@@ -62,17 +65,21 @@ def check_alignment(found, lines, vector_of, *, first=1, without):
 def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
     vector_of = save_bert(tmp_path / "model", positions=32, inner=16)
     lines = sentences(300, 20)
-    odd = {2: "", 11: "w9 stop", 13: " \t", 14: "w1\rw2\u2028w3", 15: "w7 w8 " * 500_000, 16: "w1 " * 31}
+    odd = {2: "", 11: "w9 stop", 13: " \t", 14: "w1\fw2\u2028w3", 15: "w7 w8 " * 500_000, 16: "w1 " * 31}
     for number, text in (odd | {17: "w1 café", 290: "w1 poison"}).items():
         lines[number - 1] = text
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
-    text.write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    text.write_bytes(
+        "".join(map(str.__add__, lines, itertools.cycle(["\r\n", "\r", "\r\n", "\n"]))).encode("utf-8-sig")
+    )
     command = [EXAMPLE, str(text), str(results), "--model", str(tmp_path / "model")]
 
     first = run_python(["-c", INTERRUPTED, *command, "--batch", "4"], check=False)
     assert (first.returncode, "Traceback" in first.stderr) == (130, False), describe(first)
     saved = rows(results)
-    assert [(vector or b"").decode() for _, vector, _ in saved] == lines[:8]
+    count = len(saved)
+    assert count in (4, 8)
+    assert [(vector or b"").decode() for _, vector, _ in saved] == lines[:count]
 
     done = run_python(command, env=OFFLINE, check=False)
     assert done.returncode == 1, describe(done)
@@ -82,8 +89,8 @@ def test_no_line_is_lost_or_misaligned_by_poison_odd_text_or_ctrl_c(tmp_path):
         290: "IndexError: index out of range in self",
     }, describe(done)
     assert "Empty lines: 2." in done.stdout
-    assert rows(results)[:8] == saved
-    check_alignment(rows(results)[8:], lines, vector_of, first=9, without={13, 290})
+    assert rows(results)[:count] == saved
+    check_alignment(rows(results)[count:], lines, vector_of, first=count + 1, without={13, 290})
 
     text.write_text("another text")
     assert "another text or model" in run_python(command, env=OFFLINE, check=False).stderr
@@ -104,11 +111,11 @@ def test_on_a_gpu_batches_are_split_to_fit_and_an_assert_costs_one_line(tmp_path
     lines[64] = "w1 poison"
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
     text.write_text("\n".join(lines))
-    options = ["--model", str(tmp_path / "model"), "--batch", "64", "--limit", "1GiB"]
+    options = ["--model", str(tmp_path / "model"), "--batch", "256", "--limit", "1GiB"]
     done = run_python([EXAMPLE, str(text), str(results), *options], real=True, env=OFFLINE, check=False)
     print(describe(done))
     assert {number: text.partition(":")[0] for number, text in problems_of(done).items()} == {
         65: "ContextLost"
     }
-    assert re.search(r"This run: [1-9]\d* splits, 2 faults", done.stdout)
+    assert re.search(r"batches, [1-9]\d* splits, [12] faults", done.stdout)
     check_alignment(rows(results), lines, vector_of, without={65})

@@ -27,12 +27,13 @@ pytestmark = pytest.mark.skipif(
 GATED = """
 import sys
 sys.path.append({example!r})
-import model
+import model, oakum
 from service.models import Gate
 
 def load(device):
     describe = model.load(device)
-    return lambda pixels: Gate({folder!r}).hold() if pixels.shape[1] == 5 else describe(pixels)
+    gated = lambda pixels: Gate({folder!r}).hold() if pixels[0].shape[1] == 5 else describe.function(pixels)
+    return oakum.batched(gated, key=lambda pixels: pixels.shape)
 """
 
 

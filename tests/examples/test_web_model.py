@@ -12,6 +12,22 @@ from support import isolated
 from support.processes import TESTS
 
 
+@isolated(on="none")
+def test_photos_in_one_batch_are_described_as_they_are_alone():
+    import numpy as np
+
+    sys.path.insert(0, os.path.join(os.path.dirname(TESTS), "examples", "web"))
+    import model
+
+    chance = np.random.default_rng(0)
+    photos = [chance.integers(0, top, (20, 30, 3), "u1") for top in (40, 128, 256)]
+    describe = model.load(oakum.cpu())
+    together = describe.function(photos)
+    alone = [describe(photo) for photo in photos]
+    assert together == {name: [each[name] for each in alone] for name in alone[0]}
+    assert len(set(together["sharpness"])) == 3
+
+
 @pytest.mark.skipif(importlib.util.find_spec("cupy") is None, reason="needs CuPy")
 @isolated(on="gpu", timeout=90)
 def test_the_model_says_the_same_on_a_gpu_as_on_the_cpu():

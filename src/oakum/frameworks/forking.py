@@ -13,11 +13,13 @@ from oakum.frameworks.switches import Switches
 PRELOADABLE = (
     "numpy",
     "scipy",
+    "sklearn",
     "torch",
     "torchvision",
     "torchaudio",
     "timm",
     "transformers",
+    "sentence_transformers",
     "diffusers",
     "accelerate",
     "cupy",

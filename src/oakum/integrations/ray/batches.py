@@ -40,13 +40,16 @@ def map_batches(
     as a batch of one, and returns a batch to put in its place, or None to leave it out. Without it the error
     goes to Ray Data.
 
-    Every other option is ``Service``'s, except ``devices``, or else ``Dataset.map_batches``'s.
+    Every other option is ``Service``'s, except ``devices`` and ``concurrency``, or
+    else ``Dataset.map_batches``'s.
     """
     if on_fault is not None and not callable(on_fault):
         raise ValueError(f"on_fault must be a function of a row and an error, or None, not {on_fault!r:.80}.")
     for name in ("fn_constructor_args", "fn_constructor_kwargs"):
         if name in options:
             raise ValueError(f"{name} cannot be set. Bind such arguments to load, with functools.partial.")
+    # An actor makes one call at a time, so this can only mean Ray's number of actors.
+    actors = {"concurrency": options.pop("concurrency")} if "concurrency" in options else {}
     blueprint = take_blueprint(load, options)
     return dataset.map_batches(
         OakumService,
@@ -54,6 +57,7 @@ def map_batches(
         batch_size=batch_size,
         num_gpus=num_gpus,
         **options,
+        **actors,
     )
 
 

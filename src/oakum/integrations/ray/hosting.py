@@ -24,7 +24,8 @@ class Blueprint:
     load: Loader
     options: dict[str, Any]
     name: str
-    workers: int
+    lanes: int
+    """How many requests its workers on one device run at once."""
     queue_bytes: int
 
     def start(self) -> Service:
@@ -48,7 +49,8 @@ def take_blueprint(load: Loader, options: dict[str, Any]) -> Blueprint:
     arguments = inspect.signature(Service).bind(load, devices=[cpu()], **own)
     arguments.apply_defaults()
     checked = settings.read_settings(**arguments.arguments)
-    return Blueprint(load, own, checked.plan.name, checked.plan.workers, checked.recipe.queue_bytes)
+    plan = checked.plan
+    return Blueprint(load, own, plan.name, plan.workers * plan.concurrency, plan.queue_bytes)
 
 
 def _assigned_devices() -> list[Device]:

@@ -65,10 +65,11 @@ def deployment(
     options["ray_actor_options"] = actor
     options.setdefault("name", re.sub(r"\W+", "_", blueprint.name))
     # Serve's own cap would leave some of many workers idle.
-    workers = blueprint.workers * max(1, int(actor["num_gpus"] or 0))
-    options.setdefault("max_ongoing_requests", max(_SERVES_ONGOING_REQUESTS, 2 * workers))
+    lanes = blueprint.lanes * max(1, int(actor["num_gpus"] or 0))
+    options.setdefault("max_ongoing_requests", max(_SERVES_ONGOING_REQUESTS, 2 * lanes))
 
     members: dict[str, object] = {"blueprint": blueprint, "__module__": __name__}
+    members["most_ongoing"] = options["max_ongoing_requests"]
     for option, names, offer in (("methods", methods, _offer_method), ("streams", streams, _offer_stream)):
         for name in _names(option, names):
             if name in members or name in _SERVES_HOOKS or hasattr(Replica, name):
@@ -80,10 +81,19 @@ def deployment(
 
 class Replica:
     blueprint: ClassVar[Blueprint]
+    most_ongoing: ClassVar[int]
 
     def __init__(self) -> None:
         # Serve sends no request until this returns, and reports what it raises.
         self._service = self.blueprint.start()
+        page = self._service._look()[1]
+        batch = max((rules.batch for rules in page.summary().methods.values()), default=0) if page else 0
+        if batch > self.most_ongoing:
+            logging.getLogger("oakum").warning(
+                "%s takes batches of %d, and Serve sends it only %d requests at once. "
+                "Pass max_ongoing_requests=%d.",
+                *(self.blueprint.name, batch, self.most_ongoing, 2 * batch),
+            )
 
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         from starlette.requests import Request

@@ -193,3 +193,33 @@ def test_a_standby_runs_the_suspects_while_the_worker_serves_and_without_one_the
         assert [type(it) for it in outcomes(suspects)] == [str, oakum.WorkerDied]
         health = service.wait_ready(LONG).health()
         assert (health.state, health.reason) == ("ready", None)
+
+
+@isolated
+@tidy
+def test_a_model_may_reuse_its_output_from_one_half_of_a_batch_to_the_next(tmp_path):
+    import numpy as np
+
+    quietly()
+    output = np.zeros((8, 1 << 13))
+
+    def run(numbers):
+        oakum.allocate(len(numbers) * 20 * MIB)
+        output[: len(numbers)] = np.array(numbers)[:, None]
+        return output[: len(numbers)]
+
+    with oakum.Service(lambda device: Held(oakum.batched(run)), limit="100MiB") as service:
+        assert [row[-1] for row in outcomes(together(service, tmp_path, each(*range(8))))] == list(range(8))
+        assert service.health().splits == 1
+
+
+@isolated
+@tidy
+def test_a_key_that_kills_the_context_unnoticed_fails_only_its_request(tmp_path):
+    from oakum.testing import simulator
+
+    quietly()
+    run = oakum.batched(list, key=lambda item: simulator.kill_context() if item == "bad" else item)
+    with oakum.Service(lambda device: Held(run)) as service:
+        *innocent, guilty = outcomes(together(service, tmp_path, each(1, 2, 3, "bad")))
+        assert (innocent, type(guilty), service.health().faults) == ([1, 2, 3], oakum.ContextLost, 2)

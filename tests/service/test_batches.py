@@ -15,7 +15,7 @@ from recovery.common import raises, start
 from service.common import LONG, MIB, quietly, tidy
 from service.models import Gate, Held, each, lines, outcomes, tally, together
 from serving.common import command, in_fork, serving
-from support import isolated
+from support import isolated, run_python
 from support.driver import wait_until
 
 on_the_cpu = isolated(on="none")
@@ -304,7 +304,81 @@ def test_max_wait_holds_a_batch_until_it_is_full_and_a_cancelled_request_never_r
 
 @on_the_cpu
 @tidy
-def test_a_request_that_was_sent_ahead_can_be_cancelled_time_out_or_move_to_an_idle_worker(tmp_path):
+def test_a_worker_that_is_filling_a_batch_or_has_a_free_thread_is_not_busy(tmp_path):
+    with oakum.Service(lambda device: oakum.batched(company, max_size=3, max_wait=3600), wait=0) as service:
+        service.wait_ready(LONG)
+        assert outcomes([service.submit(text) for text in "abc"]) == [tuple("abc")] * 3
+    gate = Gate(tmp_path)
+    with oakum.Service(lambda device: oakum.batched(gate.hold), concurrency=2, wait=0) as service:
+        futures = [service.wait_ready(LONG).submit(1)]
+        gate.await_arrivals()
+        futures += [service.submit(2), service.submit(3)]
+        assert type(futures.pop().exception(LONG)) is oakum.Busy
+        gate.open()
+        assert outcomes(futures) == [1, 2]
+
+
+@on_the_cpu
+@tidy
+def test_ctrl_c_kills_a_stuck_worker_that_only_has_others_waiting(tmp_path):
+    import signal
+    import threading
+
+    quietly()
+    gate, main = Gate(tmp_path), threading.main_thread().ident
+
+    def interrupt():
+        gate.await_arrivals()
+        ahead = service.submit("ahead")
+        service.wait_ready(LONG)
+        signal.pthread_kill(main, signal.SIGINT)
+        return ahead.result(LONG)
+
+    with oakum.Service(
+        lambda device: oakum.batched(lambda items: items if items[0] else gate.hold())
+    ) as service:
+        other = start(interrupt)
+        with raises(KeyboardInterrupt):
+            service("")
+        assert other.result(LONG) == "ahead"
+
+
+@pytest.mark.parametrize("decorator", ["batched", "guard"])
+def test_a_scripts_classes_may_have_decorated_methods(decorator):
+    script = f"""
+        import oakum
+        SUFFIX = "!"
+
+        class Top:
+            @oakum.{decorator}
+            def run(self, items):
+                return items
+
+        def load(device):
+            class Inner:
+                suffix = SUFFIX
+
+                @oakum.{decorator}
+                def run(self, items):
+                    return [self.suffix]
+
+            return Inner()
+
+        class Proxy(Top):
+            def __getattribute__(self, name):
+                return str.upper if name == "run" else super().__getattribute__(name)
+
+        for each in (lambda device: Top(), load, lambda device: Proxy()):
+            with oakum.Service(each) as service:
+                print(*service.method("run")("a"))
+    """
+    assert run_python(script).stdout.split() == ["a", "!", "A"]
+
+
+@pytest.mark.parametrize("places", [{"workers": 2, "devices": [0]}, {"devices": "all"}])
+@isolated(gpus=2)
+@tidy
+def test_a_request_that_was_sent_ahead_can_be_cancelled_time_out_or_move_to_an_idle_worker(places, tmp_path):
     quietly()
     first, second = Gate(tmp_path, "first"), Gate(tmp_path, "second")
 
@@ -315,7 +389,7 @@ def test_a_request_that_was_sent_ahead_can_be_cancelled_time_out_or_move_to_an_i
             for item in items
         ]
 
-    with oakum.Service(lambda device: run, workers=2).wait_ready(LONG) as service:
+    with oakum.Service(lambda device: run, **places).wait_ready(LONG) as service:
         for gate in (first, second):
             service.submit(gate)
             gate.await_arrivals()

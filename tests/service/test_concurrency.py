@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import itertools
+import os
 import signal
 import sys
 import threading
@@ -218,3 +219,21 @@ def test_slots_bound_batches_and_a_worker_with_threads_exits_in_good_order(tmp_p
         gate.open()
         assert outcomes(futures) == list(range(12))
     assert lines(tmp_path / "exits") == ["ran"]
+
+
+@on_the_cpu
+@tidy
+def test_two_suspect_streams_can_be_read_in_step(tmp_path):
+    quietly()
+    gate = Gate(tmp_path)
+
+    def count():
+        gate.hold()
+        yield from range(30)
+
+    with oakum.Service(call, concurrency=4) as service:
+        streams = [service.stream(count) for _ in range(2)]
+        os.kill(gate.await_arrivals(2)[0], signal.SIGKILL)
+        wait_until(lambda: service.health().isolations)
+        gate.open()
+        assert list(zip(*streams, strict=True)) == [(number, number) for number in range(30)]

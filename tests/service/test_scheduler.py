@@ -256,7 +256,15 @@ class Service(RuleBasedStateMachine):
             self.world.start(worker, count)
             for request in self.world.running(worker):
                 if pauses and request.is_stream and request.is_heard:
-                    self.world.paused[request], request.has_yielded = self.world.now, True
+                    self.world.paused[request] = self.world.now
+                    self.scheduler.yielded(worker, request, self.world.now)
+                    self.world.act()
+
+    @rule(number=picks)
+    def a_reader_of_paused_streams_waits(self, number):
+        for request in self.pick(list(self.scheduler.dispatcher.queue), number):
+            streams = [each for each in self.world.paused if each.worker and each.client is request.client]
+            self.scheduler.blocked(request.client, request.id, streams, self.world.now)
 
     @rule(number=picks, count=st.integers(1, 3), diverts=st.booleans(), kept=st.sampled_from([0, 0, MIB]))
     def a_worker_replies(self, number, count, diverts, kept):

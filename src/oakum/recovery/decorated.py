@@ -6,6 +6,8 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+from oakum.core.modules import namespace_of
+
 
 class Decorated:
     """It is no plain function, so that it can bind ``self`` for its other methods too."""
@@ -55,8 +57,10 @@ class _ClassMethod(classmethod):  # type: ignore[type-arg]
 
 
 def _find(module: str, qualname: str) -> object:
-    found: object = sys.modules.get(module)
-    for name in qualname.split("."):
+    # Past a module's __getattr__, which in a worker would unpickle the very class that is being restored.
+    first, *rest = qualname.split(".")
+    found = namespace_of(sys.modules.get(module)).get(first)
+    for name in rest:
         found = getattr(found, name, None)
     return found
 

@@ -76,9 +76,13 @@ class Dispatcher:
 
     def offer(self, device: str, now: float) -> None:
         """Gives the device's workers what they can take."""
-        pool = self._versions.current.pools[device]
+        pools = self._versions.current.pools
+        pool, was_isolating = pools[device], pools[device].isolating
         while self.queue.routes and self._send_next(pool, now):
             pass
+        if pool.isolating and not was_isolating:  # Other devices may have been running dry for that suspect.
+            for other in pools:
+                self.offer(other, now)
         if self.placement.requests > self.placement.lanes:
             self._rebalance(pool, now)
 
@@ -90,8 +94,9 @@ class Dispatcher:
             for request in self.queue:
                 self.queue.remove(request)
                 self._enqueue(request, self._router.route(request))
-        for device in version.pools:
-            self.offer(device, now)
+        # Or what has been recalled for an idle worker would go back to a busy one.
+        for pool in sorted(version.pools.values(), key=lambda pool: (pool.is_fallback, not _has_idle(pool))):
+            self.offer(pool.device, now)
         while expired := self.queue.take_expired(now):
             request, route = expired
             if "busy" in route.rules.fallback:
@@ -104,6 +109,13 @@ class Dispatcher:
             for device in route.devices:
                 self._versions.wake(device)
         self.due = self.queue.next_expiry()
+
+    def stop_isolating(self) -> None:
+        """The suspects that are waiting run as any request does, but for the last time."""
+        for request in [request for request in self.queue if request.is_suspect]:
+            self.queue.remove(request)
+            request.is_suspect = False
+            self.requeue([request])
 
     def is_wanted(self, device: str) -> bool:
         return any(device in route.devices for route in self.queue.routes)
@@ -168,7 +180,7 @@ class Dispatcher:
         may_join = False
         if route.rules.batch:
             request.expires = _expiry(request, route)
-            may_join = now < request.expires
+            may_join = now < request.expires + route.rules.max_wait
         for device in route.devices:
             pool = pools[device]
             if self.queue.routes and (waiting := self.queue.in_turn(device)):
@@ -210,7 +222,7 @@ class Dispatcher:
 
     def _rebalance(self, pool: Pool, now: float) -> None:
         """Nothing waits at a busy worker while another has no work. Each keeps its oldest request."""
-        if all(worker.requests for worker in pool.having(State.active)):
+        if not _has_idle(pool):
             return
         busy = (worker for each in self._versions.current.pools.values() for worker in each.workers)
         for worker in sorted(busy, key=load_of, reverse=True):
@@ -231,6 +243,7 @@ class Dispatcher:
     def _send(self, worker: Worker, request: Request, route: Route, now: float) -> None:
         self.placement.add(worker, route, request)
         request.sent_at, request.rules = now, route.rules
+        request.expires += route.rules.max_wait  # A worker that is filling a batch is not busy.
         if request.expires <= now or len(worker.requests) == 1 or not route.rules.batch:  # Its wait is over.
             request.expires = math.inf
         if worker.device == CPU and (diversion := request.diversion or route.diversion):
@@ -256,8 +269,12 @@ def _expiry(request: Request, route: Route) -> float:
     wait = route.rules.wait if request.wait is None else request.wait
     # A GPU that is only starting is not busy.
     is_early = wait == 0 and route.is_starting and "busy" in route.rules.fallback
-    is_patient = wait is None or request.has_overflowed or request.is_suspect or is_early
+    is_patient = wait is None or request.has_overflowed or request.has_run_before or is_early
     return math.inf if is_patient else request.arrived + (wait or 0)
+
+
+def _has_idle(pool: Pool) -> bool:
+    return any(worker.state is State.active and not worker.requests for worker in pool.workers)
 
 
 def _must_drain(pool: Pool, waiting: Request) -> bool:

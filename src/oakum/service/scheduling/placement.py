@@ -31,7 +31,10 @@ class Placement:
             if worker.state is not _ACTIVE or worker is pool.isolating:
                 continue
             if is_batched and request.method in worker.lanes:
-                fits = may_join and self.has_room(worker, route, request)
+                has_thread = (
+                    len(worker.requests) < self._concurrency and not worker.lanes[request.method].slot
+                )
+                fits = (may_join or has_thread) and self.has_room(worker, route, request)
             elif worker.requests:
                 fits = has_slot and len(worker.lanes) < self._concurrency and self.requests < MOST_SENT
             else:

@@ -132,7 +132,7 @@ class Queue:
         else:
             largest = max(self._clients, key=lambda client: client.waiting_bytes, default=own)
             is_unfair = len(largest.waiting) > 1 and largest.waiting_bytes > own.waiting_bytes + request.size
-        newest = (each for each in reversed(largest.waiting) if not each.is_suspect)
+        newest = (each for each in reversed(largest.waiting) if not each.has_run_before)
         return next(newest, None) if is_unfair else None
 
 

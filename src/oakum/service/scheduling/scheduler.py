@@ -63,24 +63,18 @@ class Scheduler:
             self.dispatcher.admit(request, now)
 
     def cancel(self, request: Request, now: float, *, kills: bool) -> None:
-        request.is_heard = False
+        request.is_heard, request.kills = False, request.kills or kills
         worker = request.worker
         if worker is None:
             self.dispatcher.drop(request)
             for device in self.versions.current.pools:  # It may have held back others.
                 self.dispatcher.offer(device, now)
-        elif (
-            kills and worker.state is not State.exiting and not any(each.is_heard for each in worker.requests)
-        ):
-            self.actions.append(Emit("restart", worker.device, "interrupted", worker=worker))
-            worker.pool.kill(worker, now)
-            for each in self.dispatcher.release(worker, list(worker.requests), now):
-                self.dispatcher.drop(each)
-        else:
+        elif not self._kill_if_interrupted(worker, now):
             if request.is_stream:
                 self.actions.append(CloseStream(worker, request))
-            self.actions.append(Recall(worker, [request]))
-        if kills or self.is_closing or request.is_suspect:
+            # Those that were only sent ahead must not keep an interrupted worker alive.
+            self.actions.append(Recall(worker, list(worker.requests) if kills else [request]))
+        if kills or self.is_closing or request.is_suspect or (worker and worker.state is State.exiting):
             self._settle(now)
 
     def leave(self, client: Client, now: float) -> None:
@@ -88,10 +82,11 @@ class Scheduler:
         for request in list(client.waiting):
             self.dispatcher.drop(request)
         for request in list(client.requests.values()):
-            self.cancel(request, now, kills=False)
+            if request.id in client.requests:  # It may have gone with an earlier one's worker.
+                self.cancel(request, now, kills=False)
         self._settle(now)
 
-    def blocked(self, client: Client, id: int, streams: list[Request]) -> None:
+    def blocked(self, client: Client, id: int, streams: list[Request], now: float) -> None:
         """The thread that waits for that request, or reload, is the only reader of those paused streams."""
         text = (
             f"This call to {self._plan.name} would wait for ever: it needs a worker that is held by a "
@@ -100,6 +95,10 @@ class Scheduler:
         problem, request = Problem("RuntimeError", text), client.requests.get(id)
         if request is None:
             self.versions.refuse_if_held_up((client, id), [each.worker for each in streams], problem)
+        elif streams and request.route is not None and self.dispatcher.suspects:
+            if not any(pool.isolating for pool in self.versions.current.pools.values()):
+                self.dispatcher.stop_isolating()  # They are waiting for a worker that has no stream.
+                self._settle(now)
         elif self.dispatcher.can_run_only_after(request, streams):
             self.dispatcher.fail(request, problem)
 
@@ -124,7 +123,9 @@ class Scheduler:
         if at_once:
             text = f"{self._plan.name} was closed before the request had finished."
             for request in self.dispatcher.queue:
-                self.dispatcher.fail(request, Problem("Unavailable", text), is_refused=not request.is_suspect)
+                self.dispatcher.fail(
+                    request, Problem("Unavailable", text), is_refused=not request.has_run_before
+                )
             for worker in self.versions.workers():
                 if worker.requests:
                     worker.pool.kill(worker, now)
@@ -195,6 +196,13 @@ class Scheduler:
             dispatcher.offer(worker.device, now)
         self.actions.append(Pass(worker, answered))  # After the next batch, which the device is waiting for.
 
+    def yielded(self, worker: Worker, request: Request, now: float) -> None:
+        """A suspect that has got so far can never run again, so it has no more need to be alone."""
+        request.has_yielded = True
+        if request.is_suspect:
+            request.is_suspect, worker.pool.isolating = False, None
+            self._settle(now)
+
     def recalled(
         self, worker: Worker, requests: list[Request], started: Container[Request], now: float
     ) -> None:
@@ -207,7 +215,7 @@ class Scheduler:
                 request.has_started = request in started
             worker.recalled += len(returned)
             self.dispatcher.requeue(self.dispatcher.release(worker, returned, now))
-            if not returned:
+            if not (self._kill_if_interrupted(worker, now) or returned):
                 return
             if worker.state is State.draining:
                 worker.pool.retire(worker, now)
@@ -287,6 +295,17 @@ class Scheduler:
         return math.inf
 
     # What follows
+
+    def _kill_if_interrupted(self, worker: Worker, now: float) -> bool:
+        requests = list(worker.requests)
+        if worker.state is State.exiting or any(each.is_heard for each in requests):
+            return False
+        if is_interrupted := any(each.kills for each in requests):
+            self.actions.append(Emit("restart", worker.device, "interrupted", worker=worker))
+            worker.pool.kill(worker, now)
+            for request in self.dispatcher.release(worker, requests, now):
+                self.dispatcher.drop(request)
+        return is_interrupted
 
     def _count_failed_load(
         self, worker: Worker, problem: Problem, now: float, *, lacked_room: bool, may_pass: bool

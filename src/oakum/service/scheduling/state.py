@@ -54,6 +54,10 @@ class Request:
     """Its worker was lost while others were running too."""
     is_suspect: bool = False
     """It had company, and is to run again alone."""
+    has_run_before: bool = False
+    """It is a suspect, or was one."""
+    kills: bool = False
+    """Ctrl-C has cancelled it."""
     has_overflowed: bool = False
     """Its ``wait`` is over, and the CPU may take it too."""
     diversion: tuple[str, str] | None = None

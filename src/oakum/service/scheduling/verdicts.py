@@ -42,10 +42,10 @@ class Verdicts:
         suspects = []
         for request in worker.requests:
             request.had_company = True
-            if request.is_heard and request.rules and request.rules.retry and not request.has_yielded:
+            if request.is_heard and not _why_not_again(request):
                 suspects.append(request)
         for request in dispatcher.release(worker, suspects, now):
-            request.had_company, request.is_suspect = False, True
+            request.had_company, request.is_suspect, request.has_run_before = False, True, True
         if suspects:
             self._out.append(Emit("isolate", worker.device, _REASONS[kind], {"requests": len(suspects)}))
         dispatcher.requeue(suspects)
@@ -58,9 +58,8 @@ class Verdicts:
             if not request.had_company:
                 text, cause = f"{line} {_NOT_AGAIN}{newline}{stderr}", problem.cause
             else:  # The cause and stderr may hold another client's data.
-                why = "it had already yielded" if request.has_yielded else "retry is False"
                 text = f"{line} This request may be innocent, since others were running too. "
-                text, cause = f"{text}It was not run again, because {why}.", None
+                text, cause = f"{text}It was not run again, because {_why_not_again(request)}.", None
             self._dispatcher.fail(request, Problem(problem.kind, text, problem.device, cause), worker.device)
 
     def check(self, worker: Worker, progress: Progress, now: float) -> float:
@@ -128,6 +127,14 @@ class Verdicts:
             is_in_the_way and self._dispatcher.is_wanted(worker.device)
         )
         return timeout if is_wanted else math.inf
+
+
+def _why_not_again(request: Request) -> str | None:
+    if request.has_yielded:
+        return "it had already yielded"
+    if request.has_run_before:
+        return "this was its second run"
+    return None if request.rules and request.rules.retry else "retry is False"
 
 
 def _must_start_by(worker: Worker) -> float:

@@ -232,7 +232,9 @@ class Clients:
                     scheduler.versions.forget(peer.client, id)
                     self.tell(peer, protocol.Answer(id, None, None))
             case protocol.Blocked(id, streams):
-                scheduler.blocked(peer.client, id, [requests[each] for each in streams if each in requests])
+                scheduler.blocked(
+                    peer.client, id, [requests[each] for each in streams if each in requests], now
+                )
             case protocol.AwaitReady(id, restarts):
                 self._cells[peer.cell] = id
                 scheduler.await_ready(peer.client, id, now, restarts=restarts)

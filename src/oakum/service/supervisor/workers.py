@@ -251,7 +251,8 @@ class Workers:
             case protocol.Yielded(ticket, parcel):
                 request = process.assignments.find(ticket)
                 if request is not None and request.is_heard:
-                    request.has_yielded, peer, files = True, request.client.peer, []
+                    peer, files = request.client.peer, []
+                    scheduler.yielded(worker, request, now)
                     if isinstance(parcel, Block):
                         self._clients.lend(peer, parcel, process.channel)
                         files = process.arena

@@ -1,5 +1,7 @@
 """Digests of globals, by which a process can tell that one has changed."""
 
+import dis
+import functools
 import hashlib
 import sys
 import types
@@ -25,8 +27,25 @@ def names_in(code: types.CodeType) -> list[str]:
 
 def globals_of(function: types.FunctionType) -> list[str]:
     """The names of those that it reads or writes and that are bound, less the module's own dunders."""
-    used = cloudpickle.cloudpickle._extract_code_globals(function.__code__)
+    used = _global_names(function.__code__)
     return [name for name in used if name in function.__globals__ and not _is_dunder(name)]
+
+
+@functools.lru_cache(4096)
+def _global_names(code: types.CodeType) -> tuple[str, ...]:
+    """A class's body reads globals too, wherever it has not bound the name itself."""
+    names, own = [], {"__annotations__"}
+    for step in dis.get_instructions(code):
+        if step.opname == "STORE_NAME":
+            own.add(step.argval)
+        elif step.opname.endswith(("_GLOBAL", "_GLOBALS")) or (
+            step.opname == "LOAD_NAME" and step.argval not in own
+        ):
+            names.append(step.argval)
+    inner = (
+        name for each in code.co_consts if isinstance(each, types.CodeType) for name in _global_names(each)
+    )
+    return tuple(dict.fromkeys([*names, *inner]))
 
 
 def _is_dunder(name: str) -> bool:

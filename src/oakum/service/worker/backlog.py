@@ -5,28 +5,21 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from oakum.service.board import Tickets
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.request import UNANSWERED, Request
+from oakum.service.worker.running import Runner
 
 
 class Backlog:
     """One thread may add to ``arrivals`` while another takes."""
 
-    def __init__(
-        self,
-        tickets: Tickets,
-        handlers: Handlers,
-        examine: Callable[[Request, Handler], bool],
-        forget: Callable[[Request], None],
-    ) -> None:
-        """``examine`` sets a request's ``traits``, or else its error. It returns False if it was recalled."""
+    def __init__(self, runner: Runner, handlers: Handlers, forget: Callable[[Request], None]) -> None:
         self.arrivals: deque[Request] = deque()
         self.due = math.inf
         """After ``take`` has found nothing: when a batch's ``max_wait`` ends."""
         self.running: set[Handler] = set()
         """The batched methods that may run one batch at a time, and have one running."""
-        self._tickets, self._handlers, self._examine, self._forget = tickets, handlers, examine, forget
+        self._runner, self._tickets, self._handlers, self._forget = runner, runner.tickets, handlers, forget
         self._waiting: dict[Request, None] = {}
 
     def take(self) -> tuple[list[Request], Handler | None] | None:
@@ -63,22 +56,34 @@ class Backlog:
                 passed.add(method)
         return None
 
-    def _cut(self, method: str, handler: Handler) -> list[Request]:
-        requests, is_recalled = [], self._tickets.is_recalled
-        for request in [each for each in self._waiting if each.order.method == method]:
-            if request.order.is_stream:
-                continue
-            if is_recalled(request.ticket) or (
-                request.traits is None and not self._examine(request, handler)
+    def _examine(self, method: str, handler: Handler) -> list[Request]:
+        """Those that are waiting for that method. Or only one, which is started, if it has an error."""
+        requests, fresh = [], []
+        for request in [
+            each for each in self._waiting if each.order.method == method and not each.order.is_stream
+        ]:
+            is_fresh = request.traits is None
+            if self._tickets.is_recalled(request.ticket) or (
+                is_fresh and not self._runner.examine(request, handler)
             ):
                 del self._waiting[request]
                 self._forget(request)
             elif request.entry is not UNANSWERED:
-                del self._waiting[request]
-                return [request]
+                requests = [request]
+                break
             else:
                 requests.append(request)
+                fresh += [request] * is_fresh
+        if handler.merger is not None and handler.merger.has_callbacks:
+            self._runner.check_examined(fresh)
+        return requests
+
+    def _cut(self, method: str, handler: Handler) -> list[Request]:
         assert handler.merger is not None
+        requests = self._examine(method, handler)
+        if requests and requests[0].entry is not UNANSWERED:
+            del self._waiting[requests[0]]
+            return requests
         while requests:
             batch, others, is_full = handler.merger.choose(requests)
             due = batch[0].order.arrived + handler.merger.batching.max_wait

@@ -20,6 +20,10 @@ from oakum.service.worker.request import UNANSWERED, Request
 class Trial:
     """What became of one batch in the ladder."""
 
+    def __init__(self, take: Callable[[Request, Any], object]) -> None:
+        self.take = take
+        """Gets each entry before the function runs again, since that may reuse its output."""
+
     requests: Sequence[Request] = ()
     """Those that the function was last called with."""
     largest = 0
@@ -27,14 +31,14 @@ class Trial:
 
 
 def guard_batches(function: Callable[..., Any], merger: Merger, policy: Policy) -> Guarded[..., None]:
-    """The result takes ``unanswered(requests)`` and a ``Trial``, and gives each request its ``entry``."""
+    """The result takes ``unanswered(requests)`` and a ``Trial``, and sets each request's ``entry``."""
 
     def run(requests: Sequence[Request], trial: Trial) -> None:
         trial.requests = requests
         args, kwargs = merger.merge([request.take_arguments() for request in requests])
         entries = results.cut(merger.name, function(*args, **kwargs), len(requests), rows_to_send)
         for request, entry in zip(requests, entries, strict=True):
-            request.entry = entry
+            request.entry = trial.take(request, entry)
         trial.largest = max(trial.largest, len(requests))
 
     def cost(requests: Sequence[Request], trial: Trial) -> Any:

@@ -1,5 +1,6 @@
 """Puts what ``load`` returned, and its methods, under the guard."""
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -80,7 +81,12 @@ class Handlers:
         return found
 
     def find_batched(self, method: str) -> Handler | None:
-        return self.get(method, False) if method in self._batched else None
+        """None too if looking it up gives something else, or raises. Running the request then shows what."""
+        if method in self._batched:
+            with contextlib.suppress(Exception):
+                if (handler := self.get(method, False)).merger is not None:
+                    return handler
+        return None
 
     def yields(self) -> bool:
         return _yields(self._find(""))

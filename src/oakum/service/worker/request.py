@@ -19,7 +19,7 @@ class Request:
     traits: Traits = None  # type: ignore[assignment]
     """For a batched method, once it has been examined."""
     entry: Any = UNANSWERED
-    """Its part of its batch's result, or the error that stops it from running."""
+    """The reply that its batch has given it, or the error that stops it from running."""
     arguments: Arguments | None = None
     """As they were sent, if they have been read and not used."""
     credit: float = STREAM_WINDOW

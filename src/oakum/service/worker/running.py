@@ -58,7 +58,10 @@ class Runner:
         self._read_at = 0
 
     def examine(self, request: Request, handler: Handler) -> bool:
-        """It counts as started meanwhile, since unpickling, ``key`` and ``size`` may crash or hang."""
+        """Sets its ``traits``, or else its error. False if it has been recalled.
+
+        It counts as started meanwhile, since unpickling, ``key`` and ``size`` may crash or hang.
+        """
         assert handler.merger is not None
         if not self.tickets.start(request.ticket):
             return False
@@ -77,6 +80,14 @@ class Runner:
             request.entry = error
         return True
 
+    def check_examined(self, requests: list[Request]) -> None:
+        """Their ``key`` or ``size`` may have killed the context, unnoticed so far. Then they are suspects."""
+        if self._memory.is_gpu and requests:
+            started = [request for request in requests if self.tickets.start(request.ticket)]
+            self._watch.check()
+            for request in started:
+                self.tickets.put_back(request.ticket)
+
     def run_one(self, request: Request) -> None:
         requests = [request]
         reply = self._context.copy().run(self._step, requests, self._answer, request)
@@ -87,7 +98,7 @@ class Runner:
         """A part that raises is halved, until each guilty request stands alone."""
         parts, is_whole = [requests], True
         while parts:
-            part, trial = parts.pop(), batches.Trial()
+            part, trial = parts.pop(), batches.Trial(partial(self._reply_with, handler, {}))
             work = partial(self._answer_batch, handler, trial)
             replies, rest = self._context.copy().run(self._step, part, work, part)
             if is_whole and len(rest) > 1:
@@ -149,7 +160,6 @@ class Runner:
     ) -> tuple[dict[Request, Reply], list[list[Request]]]:
         """The replies, and the parts that are still to run."""
         parts: list[list[Request]] = []
-        replies: dict[Request, Reply] = {}
         try:
             self._call(requests, handler, lambda: ((batches.unanswered(requests), trial), {}))
             self._watch.check()
@@ -159,28 +169,28 @@ class Runner:
             self._watch.check(error)
             left = batches.unanswered(requests)
             failed = [each for each in trial.requests if each.entry is UNANSWERED] or left
-            if len(failed) == 1 or (trial.requests and not handler.policy.retry):
+            if len(failed) <= 1 or (trial.requests and not handler.policy.retry):
                 failure = self._failure(error, handler)
-                replies = {request: Reply(request.ticket, None, *failure) for request in failed}
+                for request in failed:
+                    request.entry = Reply(request.ticket, None, *failure)
             else:
                 parts = [failed[: len(failed) // 2], failed[len(failed) // 2 :]]
             if untried := [request for request in left if request not in failed]:
                 parts.append(untried)
-        failures: dict[int, tuple[PackedError, bool]] = {}
-        for request in requests:
-            if isinstance(entry := request.entry, BaseException):
-                if id(entry) not in failures:
-                    failures[id(entry)] = self._failure(entry, handler)
-                replies[request] = Reply(request.ticket, None, *failures[id(entry)])
-            elif type(entry) is Row and len(parcel := entry.pickled()) <= self._largest_result:
-                replies[request] = Reply(request.ticket, parcel)
-            elif entry is not UNANSWERED:
-                replies[request] = self._reply_with(request, handler)
-        return replies, parts
+        return {request: request.entry for request in requests if request.entry is not UNANSWERED}, parts
 
-    def _reply_with(self, request: Request, handler: Handler) -> Reply:
+    def _reply_with(
+        self, handler: Handler, failures: dict[int, Any], request: Request, entry: object
+    ) -> Reply:
+        """``failures`` remembers each error that has been packed, since a whole batch may have the same."""
+        if type(entry) is Row and len(parcel := entry.pickled()) <= self._largest_result:
+            return Reply(request.ticket, parcel)
+        if isinstance(entry, BaseException):
+            if id(entry) not in failures:
+                failures[id(entry)] = entry, self._failure(entry, handler)
+            return Reply(request.ticket, None, *failures[id(entry)][1])
         try:
-            return Reply(request.ticket, self._pack(handler, request.entry))
+            return Reply(request.ticket, self._pack(handler, entry))
         except Exception as error:
             return Reply(request.ticket, None, *self._failure(error, None))
 

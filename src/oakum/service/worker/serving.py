@@ -26,7 +26,7 @@ _SPIN_SECONDS = 200e-6
 class Server:
     def __init__(self, channel: Channel, runner: Runner, handlers: Handlers) -> None:
         self._channel, self._runner, self._has_batches = channel, runner, handlers.has_batches
-        self._backlog = Backlog(runner.tickets, handlers, runner.examine, self._forget)
+        self._backlog = Backlog(runner, handlers, self._forget)
         runner.await_credit = self._await_credit
         self._inbox = Inbox()
         self._arenas: weakref.WeakValueDictionary[int, File] = weakref.WeakValueDictionary()

@@ -44,7 +44,7 @@ class _Copy(Request):
 
 
 def _run_batch(handler: Handler, requests: list[Request]) -> None:
-    handler.run(batches.unanswered(requests), batches.Trial())
+    handler.run(batches.unanswered(requests), batches.Trial(lambda request, entry: entry))
     if isinstance(entry := requests[0].entry, BaseException):
         raise entry
     dumps(entry)

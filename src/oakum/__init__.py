@@ -43,8 +43,10 @@ if TYPE_CHECKING:
     from oakum.recovery.sleeping import sleep, wake
     from oakum.recovery.slots import Slots
     from oakum.service.batching.decorator import batched
+    from oakum.service.client.client import Client
     from oakum.service.client.remote import connect
     from oakum.service.client.service import Service
+    from oakum.service.current import current_batch, current_request
     from oakum.service.health import Health
     from oakum.service.weights import shared_weights
     from oakum.timeline.recording import record
@@ -54,6 +56,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Buffer",
     "Busy",
+    "Client",
     "ContextLost",
     "DeadlineExceeded",
     "Device",
@@ -79,6 +82,8 @@ __all__ = [
     "connect",
     "cpu",
     "current",
+    "current_batch",
+    "current_request",
     "device",
     "empty_cache",
     "get_include",
@@ -118,6 +123,8 @@ _NAMES_BY_MODULE = {
     "recovery.slots": "Slots",
     "service.batching.decorator": "batched",
     "service.client.service": "Service",
+    "service.client.client": "Client",
+    "service.current": "current_batch current_request",
     "service.health": "Health",
     "service.client.remote": "connect",
     "service.weights": "shared_weights",
@@ -134,6 +141,7 @@ if not TYPE_CHECKING:  # Type checkers would accept any misspelt name.
         from os import environ
 
         if not _HOMES[name].startswith("core."):
+            import_module("oakum.core.environment").check()
             import_module("oakum.devices.device")  # It tells the native core how devices are named.
             if "OAKUM_RECORDING" in environ:
                 import_module("oakum.timeline.joining")

@@ -76,7 +76,7 @@ def tidy(test):
 
         with contextlib.suppress(AssertionError):
             wait_until(lambda: not left(), 5)
-        assert left() == []
+        assert left() == [], left()
         assert [free_memory(index) for index in cards] == memory
 
     return run

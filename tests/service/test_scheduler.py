@@ -64,6 +64,9 @@ class World:
                     if requests := [each for each in requests if each.worker is worker]:
                         started = self.lose(worker) if worker.verdict else self.started
                         self.scheduler.recalled(worker, requests, started, self.now)
+                case actions.Emit("restart", _, "max_requests" | "max_host_memory", _, worker):
+                    loaded = worker.pool.having(State.active, State.standby)
+                    assert len(loaded) >= worker.pool.size - 1, "recycled together"
                 case actions.Resolve(client, id, problem):
                     assert self.waiters[client, id] == "waiting"
                     self.waiters[client, id] = problem
@@ -116,8 +119,11 @@ class World:
             self.tick()
         raise AssertionError("The supervisor would spin.")
 
-    def submit(self, client, method="", size=1, timeout=None, wait=None, device=None, is_stream=False):
+    def submit(
+        self, client, method="", size=1, timeout=None, wait=None, device=None, is_stream=False, priority=0
+    ):
         request = Request(client, next(self.ids), method, size, timeout, wait, device, is_stream, self.now)
+        request.priority = priority
         self.requests.append(request)
         self.scheduler.submit(request, self.now)
         self.catch_up()
@@ -148,7 +154,7 @@ class World:
             self.started.setdefault(request, self.now)
             self.may_run_again[request] = False
 
-    def reply(self, worker, count=3, diverts=False, kept=0):
+    def reply(self, worker, count=3, diverts=False, **outcome):
         self.start(worker, count)
         requests = list(worker.requests)[:count]
         for request in requests:
@@ -156,7 +162,7 @@ class World:
             self.paused.pop(request, None)
         diverted = requests[:diverts]
         self.may_run_again |= dict.fromkeys(diverted, True)
-        self.scheduler.replied(worker, requests, self.now, diverted=diverted, kept=kept)
+        self.scheduler.replied(worker, requests, self.now, diverted=diverted, **outcome)
         self.catch_up()
 
     def fault(self, worker):
@@ -189,6 +195,7 @@ class Service(RuleBasedStateMachine):
         workers=st.integers(1, 3),
         standby=st.integers(0, 2),
         concurrency=st.sampled_from([1, 1, 3]),
+        max_requests=st.sampled_from([None, None, 2]),
         gpus=st.integers(1, 2),
         timeout=st.sampled_from([None, 2.0]),
         idle=st.sampled_from([None, 1.0]),
@@ -220,6 +227,7 @@ class Service(RuleBasedStateMachine):
         timeout=st.sampled_from([None, 0.5, math.inf]),
         wait=st.sampled_from([None, None, 0, 0.5]),
         device=st.sampled_from([None, None, "cpu", "cuda:1"]),
+        priority=st.sampled_from([0, 0, 0, 1, -1]),
         is_stream=st.sampled_from([False, False, True]),
     )
     def submit(self, client, count, **fields):
@@ -266,10 +274,15 @@ class Service(RuleBasedStateMachine):
             streams = [each for each in self.world.paused if each.worker and each.client is request.client]
             self.scheduler.blocked(request.client, request.id, streams, self.world.now)
 
-    @rule(number=picks, count=st.integers(1, 3), diverts=st.booleans(), kept=st.sampled_from([0, 0, MIB]))
-    def a_worker_replies(self, number, count, diverts, kept):
+    @rule(
+        number=picks,
+        count=st.integers(1, 3),
+        diverts=st.booleans(),
+        outcome=st.sampled_from([{}, {}, {"kept": MIB}, {"is_too_large": True}]),
+    )
+    def a_worker_replies(self, number, count, diverts, outcome):
         for worker in self.pick(self.world.busy(), number):
-            self.world.reply(worker, count, diverts and worker.device != "cpu", kept)
+            self.world.reply(worker, count, diverts and worker.device != "cpu", **outcome)
 
     @rule(number=picks, is_busy=st.booleans(), how=st.sampled_from(["fault", "hang up", "exit"]))
     def a_worker_dies(self, number, is_busy, how):
@@ -416,3 +429,30 @@ def test_entries_of_requests_that_have_left_the_queue_do_not_pile_up():
     for _ in range(1000):
         world.scheduler.cancel(world.submit(client), world.now, kills=False)
     assert len(world.scheduler.dispatcher.queue._expiries) < 100
+
+
+def test_a_higher_priority_goes_first_and_lower_ones_cannot_fill_the_queue_against_it():
+    world, bulk, live = warm(), Client(), Client()
+    low = [world.submit(bulk, priority=-1) for _ in range(5)]
+    urgent = [
+        world.submit(client, priority=priority)
+        for client, priority in [(live, 0), (bulk, 5), (live, 1), (live, 0)]
+    ]
+    assert list(world.outcomes) == low[:0:-1]
+    late = world.submit(Client(), priority=-1)
+    assert world.outcomes[late].problem.kind == "Busy"
+    while world.make_progress():
+        pass
+    assert list(world.outcomes)[5:] == [low[0], urgent[1], urgent[2], urgent[0], urgent[3]]
+
+
+def test_workers_are_recycled_one_at_a_time_and_a_count_waits_for_the_standby():
+    world, client = warm(workers=2, standby=1, max_requests=1), Client()
+    first, second, standby = world.living
+    world.submit(client), world.submit(client)
+    world.reply(first), world.reply(second)
+    assert [each.state for each in (first, second, standby)] == [State.exiting, State.active, State.active]
+    world.submit(client), world.submit(client)
+    world.reply(standby, is_too_large=True), world.reply(second, is_too_large=True)
+    assert [each.state for each in (second, standby)] == [State.active, State.exiting]
+    assert world.scheduler.state() == ("ready", True, None)

@@ -2,8 +2,11 @@
 
 import sys
 
+from oakum.core import environment
+
 
 def main() -> None:
+    environment.check()
     # `run` stands before someone else's program, and importing Typer would take longer than all its work.
     if sys.argv[1:2] == ["run"]:
         from oakum.cli.run import run

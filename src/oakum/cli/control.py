@@ -10,7 +10,7 @@ from oakum.core.errors import OakumError
 from oakum.core.text import printable
 
 if TYPE_CHECKING:
-    from oakum.service.client.remote import Client
+    from oakum.service.client.client import Client
 
 Timeout = Annotated[
     str, typer.Option(metavar="TIME", help="How long to wait. The server goes on regardless.")

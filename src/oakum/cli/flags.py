@@ -30,3 +30,11 @@ def read_seconds(name: str, text: str) -> float | None:
     if not parts or any(unit not in _UNITS for _, unit in parts):
         raise ValueError(f"{name} must be a time such as 10, 500ms, 5m or 1h30m, or none, not {text!r:.80}.")
     return sum(float(number) * _UNITS[unit] for number, unit in parts)
+
+
+def read_level(text: str) -> int:
+    import logging
+
+    if (level := logging.getLevelNamesMapping().get(text.strip().upper())) is None:
+        raise ValueError(f"log_level must be debug, info, warning, error or critical, not {text!r:.80}.")
+    return level

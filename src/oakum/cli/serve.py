@@ -1,16 +1,17 @@
 """``oakum serve``: its flags."""
 
 import json
+import re
 from typing import Annotated, Any
 
 import typer
 
-from oakum.cli.flags import Socket, read_seconds
+from oakum.cli.flags import Socket, read_level, read_seconds
 from oakum.core.errors import OakumError
 
 _TIMES = ("timeout", "load_timeout", "idle", "wait")
 _LISTS = ("devices", "preload", "fallback", "split")
-_OWN = ("load", "socket", "drain_timeout", "metrics_port", "metrics_host", "record")
+_OWN = ("load", "socket", "drain_timeout", "metrics_port", "metrics_host", "record", "arg", "log_level")
 
 
 def _flag(panel: str, metavar: str, text: str) -> Any:
@@ -42,16 +43,24 @@ def serve(
     ] = None,
     metrics_host: Annotated[str, typer.Option(metavar="HOST", help="Their address.")] = "127.0.0.1",
     record: Annotated[str | None, typer.Option(metavar="PATH", help="Write a timeline there.")] = None,
+    log_level: Annotated[str, typer.Option(metavar="LEVEL", help="debug, info, warning or error.")] = "info",
+    arg: Annotated[
+        list[str] | None, _service("NAME=VALUE", "An argument for load, after the device.")
+    ] = None,
     devices: Annotated[list[str] | None, _service("LIST", "Such as cuda:0,cuda:1, or all.")] = None,
     workers: Annotated[int | None, _service("N", "Processes that serve on each device: 1.")] = None,
     standby: Annotated[int | None, _service("N", "Loaded spares on each device: 0.")] = None,
     concurrency: Annotated[int | None, _service("N", "Requests at once in each worker: 1.")] = None,
-    warmup: Annotated[str | None, _service("JSON", "A list of arguments for each new worker.")] = None,
+    warmup: Annotated[
+        str | None, _service("JSON", "A list of arguments for each new worker, or MODULE:FUNCTION.")
+    ] = None,
     timeout: Annotated[str, _service("TIME", "How long a request may run: 5m.")] = "5m",
     load_timeout: Annotated[str | None, _service("TIME", "How long loading may take: 600.")] = None,
     idle: Annotated[str | None, _service("TIME", "Leave the GPU after so long with no request.")] = None,
     queue: Annotated[int | None, _service("N", "Requests that may wait, from all clients: 1024.")] = None,
     queue_bytes: Annotated[str | None, _service("SIZE", "Their size, and that of a result: 1GiB.")] = None,
+    max_requests: Annotated[int | None, _service("N", "Replace a worker after so many.")] = None,
+    max_host_memory: Annotated[str | None, _service("SIZE", "Replace a worker that has more.")] = None,
     cpu_load: Annotated[str | None, _service("MODULE:LOAD", "The loader for CPU workers.")] = None,
     preload: Annotated[list[str] | None, _service("LIST", "Modules to import before workers fork.")] = None,
     fallback: Annotated[
@@ -82,7 +91,12 @@ def serve(
     metrics = None if metrics_port is None else (metrics_host, metrics_port)
     try:
         patience = read_seconds("drain_timeout", drain_timeout)
-        serving.run(load, _options(flags), read_path(socket), patience, metrics, record)
+        serving.start_logging(read_level(log_level))
+        options = _options(flags)
+        loader = _with_arguments(load, arg)
+        if "cpu_load" in options:
+            options["cpu_load"] = _with_arguments(options["cpu_load"], arg)
+        serving.run(loader, options, read_path(socket), patience, metrics, record)
     except (ValueError, OakumError, OSError) as error:
         typer.echo(f"oakum serve: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
@@ -102,11 +116,30 @@ def _options(flags: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _arguments(text: str) -> tuple[object, ...]:
+def _with_arguments(load: str, pairs: list[str] | None) -> Any:
+    from oakum.service.arguments import LoaderWithArguments
+    from oakum.service.settings import read_loader
+
+    values: dict[str, str] = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not (equals and (name := name.strip().replace("-", "_")).isidentifier()):
+            raise ValueError(f"--arg must be NAME=VALUE, not {pair!r:.80}.")
+        if values.setdefault(name, value) != value:
+            raise ValueError(f"--arg gives {name} twice. For a list, write it in JSON.")
+    return LoaderWithArguments(str(read_loader("load", load)), values) if values else load
+
+
+def _arguments(text: str) -> tuple[object, ...] | str:
+    if re.fullmatch(r"\s*[\w.]+\s*:\s*[\w.]+\s*", text):
+        return text
     try:
         arguments = json.loads(text)
     except (ValueError, RecursionError):
         arguments = None
     if not isinstance(arguments, list):
-        raise ValueError(f"""warmup must be a JSON list of arguments, such as '["hi"]', not {text!r:.80}.""")
+        raise ValueError(
+            f"""warmup must be a JSON list of arguments, such as '["hi"]', """
+            f"or MODULE:FUNCTION, not {text!r:.80}."
+        )
     return tuple(arguments)

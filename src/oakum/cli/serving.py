@@ -14,7 +14,8 @@ from typing import Any
 
 from oakum.core.errors import OakumError, Unavailable
 from oakum.service.address import Listener
-from oakum.service.client.service import ListeningService, Service
+from oakum.service.client.service import ListeningService, Loader, Service
+from oakum.service.settings import name_of
 from oakum.timeline.recording import Recording
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
@@ -24,16 +25,24 @@ _YEAR = 365 * 86400
 _log = logging.getLogger("oakum.serve")
 
 
+def start_logging(level: int) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s%(of_request)s", level=level)
+    logging.getLogger().handlers[0].addFilter(_name_the_request)
+
+
+def _name_the_request(record: logging.LogRecord) -> bool:
+    record.of_request = f" (request {record.request_id})" if hasattr(record, "request_id") else ""
+    return True
+
+
 def run(
-    load: str,
+    load: Loader,
     options: dict[str, Any],
     path: str,
     drain_timeout: float | None,
     metrics: tuple[str, int] | None,
     record: str | None,
 ) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("oakum").setLevel(logging.INFO)
     sys.path.insert(0, os.getcwd())  # Where workers look first for the module.
     with contextlib.ExitStack() as stack:
         # Whatever can be refused comes before the model is loaded.
@@ -53,7 +62,7 @@ def run(
         if server is not None:
             server.start(service)
             _log.info("Metrics are at %s", server.url)
-        _log.info("Serving %s at %s, as pid %d.", load, path, os.getpid())
+        _log.info("Serving %s at %s, as pid %d.", name_of(load), path, os.getpid())
 
         _announce(service, service.wait_ready)
         while not signals.wait(None) & _STOPS:

@@ -119,6 +119,7 @@ def _describe(found: Status) -> RenderableType:
 
 def _worker(worker: Status) -> str:
     memory = "" if worker["memory"] is None else f", {format_size(worker['memory'])}"
+    memory += "" if worker["device"] == "cpu" else f", and {format_size(worker['host_memory'])} on the host"
     return f"{worker['role']} on {worker['device']}, pid {worker['pid']}{memory}"
 
 

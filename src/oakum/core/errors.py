@@ -5,9 +5,11 @@ class OakumError(Exception):
     """The base of every error below. They all pickle, so they can cross from a worker to its caller.
 
     ``device`` names the device at fault, such as ``"cuda:0"`` or ``"cpu"``, or is None.
+    ``request_id`` is that of the service's request which it ended, if any.
     """
 
     device: str | None
+    request_id: str | None = None
 
     def __init__(self, *args: object, device: object = None) -> None:
         super().__init__(*args)

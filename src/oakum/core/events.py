@@ -28,6 +28,7 @@ class Event:
     ``time`` is in seconds since the epoch, ``device`` is text such as ``"cuda:0"``, ``name`` is the function
     or service concerned, and ``reason`` is a short fixed word such as ``"out_of_memory"``, fit for a
     metric's label. ``details`` holds plain values, so an event pickles and converts to JSON.
+    ``request_id`` is that of the service's request which it is about, if there is just one.
     """
 
     kind: str
@@ -36,10 +37,12 @@ class Event:
     name: str
     reason: str
     details: dict[str, object] = field(default_factory=dict, hash=False)
+    request_id: str | None = None
 
     def __str__(self) -> str:
         place = f" on {self.device}" if self.device else ""
         details = "".join(f", {key}={value!r}" for key, value in self.details.items())
+        details += f", request_id={self.request_id!r}" if self.request_id else ""
         return f"{self.name}: {self.kind}{place} ({self.reason}{details})"
 
 

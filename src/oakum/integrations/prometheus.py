@@ -11,7 +11,7 @@ from oakum.devices.report import report
 from oakum.recovery.guard import Guarded, GuardedMethod
 from oakum.service import status, usage
 from oakum.service.batching.decorator import Batched
-from oakum.service.client.control import Controls
+from oakum.service.client.client import Client
 from oakum.service.health import Health
 
 try:
@@ -50,6 +50,8 @@ _METRICS = {
     "service_last_fault_timestamp_seconds": ("model", "When the last fault happened, since the epoch."),
     "service_shared_weights_bytes": ("model", "The size of the shared weights, over all devices."),
     "service_worker_memory_bytes": ("model device role", "What workers hold, with their contexts."),
+    "service_worker_host_bytes": ("model device role worker", "Each worker's own host memory."),
+    "service_worker_gpu_bytes": ("model device role worker", "What each worker has allocated on its GPU."),
     "events_total": ("kind reason device", "Events in this process."),
     "memory_live_bytes": ("device holder", "Memory in use, by who holds it."),
     "memory_cached_bytes": ("device holder", "Memory that is held for reuse."),
@@ -64,7 +66,14 @@ _HISTOGRAMS = {
     "service_batch_size": (status.BATCH_SIZES, "The requests in each batch that gave answers."),
 }
 # A series of these that has gone would leave its last value on a graph, and an alert on it silent.
-_FALL_TO_ZERO = ("service_workers", "service_worker_memory_bytes", "memory_live_bytes", "memory_cached_bytes")
+_FALL_TO_ZERO = (
+    "service_workers",
+    "service_worker_memory_bytes",
+    "service_worker_host_bytes",
+    "service_worker_gpu_bytes",
+    "memory_live_bytes",
+    "memory_cached_bytes",
+)
 
 Sample = tuple[str, tuple[str, ...], float | None]
 
@@ -140,7 +149,7 @@ def _identify(watched: object) -> tuple[bool, str]:
     """Whether it is a guard, and its name."""
     if isinstance(watched.function if isinstance(watched, Batched) else watched, Guarded | GuardedMethod):
         return True, watched.__qualname__  # type: ignore[attr-defined]
-    if isinstance(watched, Controls):
+    if isinstance(watched, Client):
         return False, watched._handle.name
     raise TypeError(f"Collector takes guarded functions, services and clients, not {watched!r:.80}.")
 
@@ -194,7 +203,11 @@ def _of_service(
     memory = meter.read(health.workers, summary.cards if summary else None)
     devices = {*(summary.devices if summary else ()), *(worker.device for worker in health.workers)}
     for device, role in itertools.product(devices, ("active", "standby")):
-        pids = [worker.pid for worker in health.workers if (worker.device, worker.role) == (device, role)]
+        workers = [worker for worker in health.workers if (worker.device, worker.role) == (device, role)]
+        for number, worker in enumerate(workers):
+            yield "service_worker_host_bytes", (label, device, role, str(number)), worker.host_memory
+            yield "service_worker_gpu_bytes", (label, device, role, str(number)), worker.gpu_memory
+        pids = [worker.pid for worker in workers]
         sizes = [memory.workers[pid] for pid in pids if pid in memory.workers]
         yield "service_workers", (label, device, role), len(pids)
         yield "service_worker_memory_bytes", (label, device, role), sum(sizes) if sizes or not pids else None

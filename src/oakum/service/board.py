@@ -8,6 +8,7 @@ can recall one from a worker that is busy, stuck or dead.
 
 import math
 import os
+import signal
 
 from oakum._native import HostMapping, address_of, compare_exchange
 from oakum.core import memfd
@@ -29,9 +30,13 @@ HAS_STANDBY = 6
 ROWS = 4 * MOST_AT_ONCE
 
 # A row's cells. Times are nanoseconds of the monotonic clock, which all processes share, or 0.
-_TICKET, _DEADLINE, _PAUSED = 7, 8, 9
-_WIDTH = 3
-_SIZE = 8 * (_TICKET + _WIDTH * ROWS)
+_TICKET, _DEADLINE, _PAUSED, _CANCELLED = 7, 8, 9, 10
+_WIDTH = 4
+
+#: On this signal a worker writes its threads' stacks from that offset on.
+STACK_SIGNAL = signal.SIGRTMAX - 1
+STACKS_AT = 8 * (_TICKET + _WIDTH * ROWS)
+_SIZE = STACKS_AT + (256 << 10)
 
 
 def create() -> File:
@@ -61,6 +66,9 @@ class Tickets:
         compare_exchange(self._first + ticket % ROWS * _WIDTH * 8, ticket, 0)
         return not self._cells[ticket % ROWS * _WIDTH + _TICKET]
 
+    def cancel(self, ticket: int) -> None:
+        self._cells[ticket % ROWS * _WIDTH + _CANCELLED] = ticket
+
     def times(self, ticket: int) -> tuple[float, float] | None:
         """If it has started: its deadline, and since when it has been waiting for its stream's reader."""
         cells, row = self._cells, ticket % ROWS * _WIDTH
@@ -69,6 +77,9 @@ class Tickets:
         return cells[row + _DEADLINE] / 1e9 or math.inf, cells[row + _PAUSED] / 1e9 or math.inf
 
     # For the worker. The row of a request that it has not started may be another's at any moment.
+
+    def is_cancelled(self, ticket: int) -> bool:
+        return self._cells[ticket % ROWS * _WIDTH + _CANCELLED] == ticket
 
     def is_recalled(self, ticket: int) -> bool:
         return self._cells[ticket % ROWS * _WIDTH + _TICKET] != ticket

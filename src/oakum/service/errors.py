@@ -34,23 +34,27 @@ def pack(error: BaseException) -> PackedError:
     return PackedError(_pickle(error), type(error).__name__, summarize(error), text.getvalue())
 
 
-def unpack(packed: PackedError, *, may_import: bool = True) -> BaseException:
+def unpack(packed: PackedError, request_id: str | None = None, *, may_import: bool = True) -> BaseException:
     try:
         error = (pickle.Unpickler if may_import else _ImportingNothing)(io.BytesIO(packed.pickled)).load()
     except containable() as obstacle:
         error = RemoteError(packed.summary)
         error.add_note(f"It could not be raised as itself in this process ({summarize(obstacle)}).")
     # Past __setattr__, since some errors are frozen.
-    BaseException.__setattr__(
-        error, "__cause__", RemoteTraceback(f"In the worker:\n{packed.traceback.rstrip()}")
-    )
+    place = f"In the worker, for request {request_id}" if request_id else "In the worker"
+    BaseException.__setattr__(error, "__cause__", RemoteTraceback(f"{place}:\n{packed.traceback.rstrip()}"))
+    if request_id and (isinstance(error, errors.OakumError) or not hasattr(error, "request_id")):
+        vars(error)["request_id"] = request_id
     return error  # type: ignore[no-any-return]
 
 
-def from_problem(problem: Problem) -> BaseException:
-    if problem.kind == "RuntimeError":
-        return RuntimeError(problem.text)
-    error: BaseException = getattr(errors, problem.kind)(problem.text, device=problem.device)
+def from_problem(problem: Problem, request_id: str | None) -> BaseException:
+    error: BaseException = RuntimeError(problem.text)
+    if problem.kind != "RuntimeError":
+        error = getattr(errors, problem.kind)(problem.text, device=problem.device)
+    if request_id:
+        vars(error)["request_id"] = request_id
+        error.add_note(f"The request's id is {request_id}.")
     if problem.cause is not None:
         # Importing a framework for its error class would hold up the standby's answers for seconds.
         error.__cause__ = unpack(problem.cause, may_import=problem.kind != "ContextLost")

@@ -1,7 +1,7 @@
 """What ``Service.health`` returns."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oakum.service import status
 
@@ -16,6 +16,10 @@ class WorkerHealth:
     pid: int
     device: str
     role: str
+    host_memory: int = field(default=0, compare=False)
+    """Its resident bytes, less files and shared memory. They are read twice a second."""
+    gpu_memory: int | None = field(default=None, compare=False)
+    """What it has allocated, less shared weights and its context. None under ``oakum run``."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +47,7 @@ class Health:
     ok: bool
     """True when ready, degraded or asleep, and through a wake, a restart and a reload."""
     workers: tuple[WorkerHealth, ...]
-    """Each loaded worker's ``pid``, ``device`` and ``role``, which is ``active`` or ``standby``."""
+    """Each loaded worker's ``pid``, ``device``, ``role``, ``host_memory`` and ``gpu_memory``."""
     queued: int
     """Requests that are waiting now."""
     running: int
@@ -90,7 +94,10 @@ def read(page: status.Page, unread: int = 0, state: str | None = None) -> Health
     return Health(
         state or summary.state,
         summary.ok and state is None,
-        tuple(WorkerHealth(*worker) for worker in summary.workers),
+        tuple(
+            WorkerHealth(*worker, *memory)
+            for worker, memory in zip(summary.workers, summary.worker_memory, strict=True)
+        ),
         int(cells[status.QUEUED]) + unread,
         int(cells[status.RUNNING]),
         int(cells[status.COMPLETED]),

@@ -9,6 +9,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from oakum.service.current import scope
+from oakum.service.protocol import Plan
+
+_is_enabled_here = logging.Logger.isEnabledFor
 _PLAIN = (str, int, float, bool, bytes, type(None))
 
 
@@ -46,13 +50,59 @@ def write(output: Output) -> None:
 
 
 def read_settings() -> LogSettings:
-    loggers = {"": logging.getLogger(), **logging.Logger.manager.loggerDict}
+    loggers = {"": logging.getLogger(), **logging.Logger.manager.loggerDict.copy()}
     levels = {
         name: each.level
         for name, each in loggers.items()
         if isinstance(each, logging.Logger) and (each.level or not name)
     }
     return LogSettings(levels, bool(logging.getLogger().handlers))
+
+
+class Levels:
+    """In a client: its loggers that want more than a service's workers would send."""
+
+    def __init__(self) -> None:
+        self._known: tuple[Plan | None, dict[str, int] | None] = None, None
+        self._mark: object = None
+
+    def lowered(self, plan: Plan | None) -> dict[str, int] | None:
+        # Setting any level empties this cache, which is the only sign of it that is cheap to look for.
+        cache = logging.root._cache  # type: ignore[attr-defined]
+        if cache.get(Levels, False) is not self._mark or plan is not self._known[0]:
+            self._mark = cache.setdefault(Levels, object())
+            own, first = read_settings().levels, plan.levels if plan else {"": logging.WARNING}
+            self._known = (
+                plan,
+                {name: level for name, level in own.items() if level < _level_in(first, name)} or None,
+            )
+        return self._known[1]
+
+
+def follow_callers(settings: LogSettings) -> None:
+    """In a worker. From now on a request's records are also made if its caller's levels want them."""
+
+    def is_enabled(logger: logging.Logger, level: int) -> bool:
+        if _is_enabled_here(logger, level):
+            return True
+        requests = scope.get().requests
+        if (
+            len(requests) != 1
+            or not (levels := requests[0].levels)
+            or logger.disabled
+            or level <= logger.manager.disable
+        ):
+            return False
+        each: logging.Logger | None = logger
+        while each is not None:
+            if (name := each.name if each.parent else "") in levels:
+                return level >= levels[name]
+            if each.level not in (logging.NOTSET, settings.levels.get(name)):  # The model's own choice.
+                break
+            each = each.parent
+        return False
+
+    logging.Logger.isEnabledFor = is_enabled  # type: ignore[assignment, method-assign]
 
 
 def forward(settings: LogSettings, send: Callable[[Log], bool]) -> None:
@@ -69,7 +119,11 @@ def forward(settings: LogSettings, send: Callable[[Log], bool]) -> None:
     def call_both(logger: logging.Logger, record: logging.LogRecord) -> None:
         if (record.name, record.module) == ("oakum", "events"):
             return  # The caller logs the event itself.
-        handled = [(each.name, _describe_all(each)) for each in _chain(logger)]
+        if requests := scope.get().requests:
+            vars(record).setdefault("request_id", ",".join(request.id for request in requests))
+        # A record that only its caller wants is not for the handlers here.
+        is_for_caller = logger.isEnabledFor(record.levelno) and not _is_enabled_here(logger, record.levelno)
+        handled = [(each.name, [] if is_for_caller else _describe_all(each)) for each in _chain(logger)]
         has_handlers = any(handlers for _, handlers in handled)
         if has_handlers:
             call_handlers(logger, record)
@@ -80,7 +134,7 @@ def forward(settings: LogSettings, send: Callable[[Log], bool]) -> None:
             logging.Handler().handleError(record)
             return
         fields.update(msg=record.message, args=None, exc_info=None)
-        was_lowered = record.levelno < _level_at_first(settings, logger.name)
+        was_lowered = not is_for_caller and record.levelno < _level_in(settings.levels, logger.name)
         if not send(Log(fields, handled, was_lowered)) and not has_handlers:
             print(text, file=sys.stderr)
 
@@ -130,10 +184,10 @@ def _describe(handler: logging.Handler) -> str:
     return f"{type(handler).__qualname__} {place}"
 
 
-def _level_at_first(settings: LogSettings, name: str) -> int:
-    while name not in settings.levels:
+def _level_in(levels: dict[str, int], name: str) -> int:
+    while name not in levels:
         name = name.rpartition(".")[0]
-    return settings.levels[name]
+    return levels[name]
 
 
 def _plain(value: Any, depth: int = 4) -> object:

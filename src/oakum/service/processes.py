@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from oakum.core import memfd
+from oakum.core.environment import skip_check
 from oakum.service.transport.channel import File
 
 _PR_SET_PDEATHSIG = 1
@@ -80,6 +81,7 @@ def take_role(name: str) -> None:
     """Names this process for ``ps`` and ``top``, and leaves it to the owner to act on signals to stop."""
     global role
     role = name
+    skip_check()
     _prctl(_PR_SET_NAME, name.encode())
     # A handler, because the programs that a worker starts would inherit SIG_IGN.
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -111,6 +113,14 @@ def activity(pid: int) -> object:
     with open(f"/proc/{pid}/stat", "rb") as file:
         fields = file.read().rpartition(b")")[2].split()
     return None if fields[0] in (b"R", b"D") else fields[11:15]
+
+
+def own_memory(pid: int) -> int:
+    """Its resident bytes, less those of files and of shared memory. 0 if it has gone."""
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/statm", "rb", buffering=0) as file:
+        _, resident, shared, *_ = map(int, file.read(256).split())
+        return (resident - shared) * mmap.PAGESIZE
+    return 0
 
 
 def _ignore(*_: object) -> None:

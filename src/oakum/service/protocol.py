@@ -16,6 +16,7 @@ LONGEST_METHOD = 255
 STREAM_WINDOW = 8
 #: The most requests in one batch, and the most ``concurrency``.
 MOST_AT_ONCE = 1024
+MOST_PRIORITY = 1000
 #: While workers have so many requests, only a worker that has none is sent more.
 MOST_SENT = 16384
 #: Ending a worker and starting the next take a core, and hold up the driver. A standby's answer goes first.
@@ -102,8 +103,26 @@ class Plan(Record):
     is_limited: bool
     learns_preload: bool
     concurrency: int = 1
+    max_requests: int | None = None
+    levels: dict[str, int] = {}
+    """Those of the loggers, with which workers begin."""
     reports_requests: bool = False
     """Whether the owner hears of each request of other clients, for its timeline."""
+
+
+class Extras(Record):
+    """What most requests do without."""
+
+    request_id: str | None = None
+    priority: int = 0
+    levels: dict[str, int] | None = None
+    """The caller's loggers that want more than the workers' levels let through."""
+    trace: dict[str, str] | None = None
+    """The headers of the caller's trace, such as ``traceparent``."""
+
+
+def request_id(serial: int, extras: Extras | None) -> str:
+    return (extras and extras.request_id) or f"{serial:016x}"
 
 
 # From a client
@@ -120,6 +139,7 @@ class Submit(Message):
     is_stream: bool
     wants_receipt: bool
     parcel: Parcel
+    extras: Extras | None = None
 
 
 class Submits(Message):
@@ -215,6 +235,7 @@ class Raised(Message):
     id: int
     device: str
     error: PackedError
+    request_id: str
 
 
 class Failed(Message):
@@ -224,17 +245,19 @@ class Failed(Message):
     device: str | None
     problem: Problem
     is_refused: bool
+    request_id: str | None = None
 
 
 class Note(Message):
     """Pickled output, a log record or an event. ``event`` is the event's kind.
 
-    ``ticket`` is that of the request whose client gets it, or 0 for the owner.
+    ``ticket`` is that of the request whose client gets it, or 0 for the owner. The client gets ``id``.
     """
 
     pickled: bytes
     event: str | None = None
     ticket: int = 0
+    id: int = 0
 
 
 class Draining(Message):
@@ -304,6 +327,8 @@ class Run(Record):
     is_stream: bool
     arrived: float
     parcel: Parcel
+    serial: int
+    extras: Extras | None
 
 
 class Runs(Message):
@@ -355,11 +380,13 @@ class Replies(Message):
     """``batch`` is the size of the batch that gave them, if any did.
 
     ``kept`` is memory that running out has left held, for which the worker should be replaced.
+    ``is_too_large`` says that it has passed ``max_host_memory``.
     """
 
     replies: list[Reply]
     batch: int
     kept: int
+    is_too_large: bool
 
 
 class Faulted(Message):

@@ -30,16 +30,18 @@ _GUARD_OPTIONS = tuple(name for name in POLICY_OPTIONS if name != "devices")
 _MEMORY_SETTINGS = ("pool", "limit", "reserve", "spill", "page_size", "large_round_size", "round_cutoff")
 _OWN_OPTIONS = """
     devices workers standby concurrency timeout load_timeout idle queue queue_bytes cpu_load preload warmup
+    max_requests max_host_memory
 """
 OPTIONS = (*_OWN_OPTIONS.split(), *_GUARD_OPTIONS, *_MEMORY_SETTINGS)
 
 # The core checks settings as it stores them. These go to a device that no machine has.
 _NO_SUCH_DEVICE = 1 << 20
 _MOST_PROCESSES = 128
-_SMALLEST_QUEUE_BYTES = 1024
+_SMALLEST_SIZE = 1024
 _HEAVY_LOADER = 64 << 20
 
 _DOTTED = r"[^\W\d]\w*(?:\.[^\W\d]\w*)*"
+_NAMED = rf"\s*({_DOTTED})\s*:\s*({_DOTTED})\s*"
 
 
 class Recipe(NamedTuple):
@@ -53,6 +55,7 @@ class Recipe(NamedTuple):
     memory: dict[str, Any]
     queue_bytes: int
     concurrency: int
+    max_host_memory: int | None
     preload: tuple[str, ...]
     logs: logs.LogSettings
     argv: list[str]
@@ -88,6 +91,8 @@ def read_settings(
     cpu_load: object,
     preload: object,
     warmup: object,
+    max_requests: object,
+    max_host_memory: object,
     options: dict[str, Any],
 ) -> Settings:
     _refuse_unknown(options)
@@ -96,29 +101,29 @@ def read_settings(
     )
     if policy.result_device not in (None, cpu()):
         raise ValueError("result_device can only be the CPU, since a service's caller never starts CUDA.")
-    if warmup is not None and not isinstance(warmup, tuple):
+    if isinstance(warmup, str) and re.fullmatch(_NAMED, warmup):
+        warmup = read_loader("warmup", warmup)
+    elif not (warmup is None or isinstance(warmup, tuple) or callable(warmup)):
         raise ValueError(
-            f"warmup must be a tuple of arguments, such as (batch,), not {type(warmup).__name__}."
+            "warmup must be a tuple of arguments, such as (batch,), or a function of the model, not "
+            f"{type(warmup).__name__}."
         )
-    largest = parse_size("queue_bytes", queue_bytes)
-    if largest < _SMALLEST_QUEUE_BYTES:
-        raise ValueError(
-            f'queue_bytes is {largest} bytes, which cannot be meant. Write it as "{largest}MiB".'
-        )
+    largest = _size("queue_bytes", queue_bytes)
     memory = _memory_settings(options)
     modules = _modules(preload)
-    load = _loader("load", load)
+    load = read_loader("load", load)
     pickler, carried = SettingsPickler(), switches.read()
     forking.leave_threads_to_the_service(carried)
     recipe = Recipe(
         name=name_of(load),
         load=pickler.dumps("load", load),
-        cpu_load=None if cpu_load is None else pickler.dumps("cpu_load", _loader("cpu_load", cpu_load)),
+        cpu_load=None if cpu_load is None else pickler.dumps("cpu_load", read_loader("cpu_load", cpu_load)),
         warmup=None if warmup is None else pickler.dumps("warmup", warmup),
         policy=pickler.dumps("cost", dataclasses.replace(policy, devices=None)),
         memory=memory,
         queue_bytes=largest,
         concurrency=whole_number("concurrency", concurrency, 1, MOST_AT_ONCE),
+        max_host_memory=None if max_host_memory is None else _size("max_host_memory", max_host_memory),
         preload=modules,
         logs=logs.read_settings(),
         argv=list(sys.argv),
@@ -151,6 +156,8 @@ def read_settings(
         is_limited="limit" in memory,
         learns_preload=preload is None,
         concurrency=recipe.concurrency,
+        max_requests=None if max_requests is None else whole_number("max_requests", max_requests),
+        levels=recipe.logs.levels,
     )
     own_slots = [each for each in map(options.get, ("slots", "cpu_slots")) if isinstance(each, Slots)]
     imports = _frameworks_among(pickler.named_modules) if preload is None else modules
@@ -170,6 +177,12 @@ def rules_of(policy: Policy, name_group: Callable[[Slots], str]) -> Rules:
         devices=frozenset(map(str, policy.devices)) if isinstance(policy.devices, tuple) else None,
         retry=policy.retry,
     )
+
+
+def _size(name: str, value: object) -> int:
+    if (size := parse_size(name, value)) < _SMALLEST_SIZE:
+        raise ValueError(f'{name} is {size} bytes, which cannot be meant. Write it as "{size}MiB".')
+    return size
 
 
 def _refuse_unknown(options: dict[str, Any]) -> None:
@@ -199,12 +212,12 @@ def _devices(policy: Policy) -> tuple[str, ...] | str | None:
     return tuple(str(device if policy.fallback else usable(device)) for device in devices)
 
 
-def _loader(name: str, value: object) -> object:
+def read_loader(name: str, value: object) -> object:
     if callable(value):
         if problem := why_unfit(value):
             raise ValueError(f"{name} must be a function of one argument, the device, {problem}")
         return value
-    if isinstance(value, str) and (found := re.fullmatch(rf"\s*({_DOTTED})\s*:\s*({_DOTTED})\s*", value)):
+    if isinstance(value, str) and (found := re.fullmatch(_NAMED, value)):
         module = found[1].removesuffix(".py")
         # A worker's __main__ is not the user's script.
         return (

@@ -60,7 +60,7 @@ class FaultRecord(Record):
 
 
 class Summary(Record):
-    """What changes only when the workers do."""
+    """What changes when the workers do, and twice a second."""
 
     state: str = "starting"
     ok: bool = False
@@ -71,6 +71,8 @@ class Summary(Record):
     devices: tuple[str, ...] = ()
     workers: list[tuple[int, str, str]] = []  # noqa: RUF012 - Each struct gets a copy.
     """The pid, device and role of each that is active or a standby."""
+    worker_memory: list[tuple[int, int | None]] = []  # noqa: RUF012
+    """For each of those, its bytes on the host and on its GPU."""
     pids: list[int] = []  # noqa: RUF012
     """Those of all workers, loading and exiting ones too."""
     memory: dict[str, tuple[int, int | None]] = {}  # noqa: RUF012

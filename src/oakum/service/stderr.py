@@ -23,8 +23,8 @@ _QUOTED_WIDTH = 400
 class Phases:
     """The worker's end."""
 
-    def __init__(self, cells: memoryview) -> None:
-        self._board, self._pipe = cells, os.dup(2)
+    def __init__(self, cells: memoryview, pipe: int) -> None:
+        self._board, self._pipe = cells, pipe
         self._unread = bytearray(4)
         self._lock = threading.Lock()
 

@@ -66,6 +66,7 @@ class Scribe:
     def event(self, event: events.Event) -> None:
         details = {name: _plain(value) for name, value in event.details.items()}
         details |= {"kind": event.kind, "reason": event.reason, "device": event.device, "name": event.name}
+        details |= {"request_id": event.request_id} if event.request_id else {}
         # It may have happened a moment ago, in another process.
         when = now() - round(max(0.0, time.time() - event.time) * 1e6)
         name = f"{event.kind}: {event.reason}"

@@ -14,8 +14,8 @@ from oakum.core.sizes import format_size
 from oakum.core.spelling import suggest
 from oakum.integrations.ray.hosting import Blueprint, take_blueprint
 from oakum.service import settings
+from oakum.service.client.client import Client
 from oakum.service.client.service import Loader
-from oakum.service.client.view import View
 from oakum.service.health import Health
 
 if TYPE_CHECKING:
@@ -155,7 +155,7 @@ def _log_failure(error: OakumError) -> None:
     logging.getLogger("ray.serve").warning("An HTTP request failed. %s: %s", type(error).__name__, error)
 
 
-def _view(replica: Replica, name: str) -> View:
+def _view(replica: Replica, name: str) -> Client:
     return replica._service.method(name)
 
 

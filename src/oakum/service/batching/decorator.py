@@ -5,7 +5,7 @@ import functools
 import inspect
 import types
 from collections.abc import Awaitable, Callable
-from typing import Any, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from oakum.core.counts import whole_number
 from oakum.core.spelling import suggest
@@ -18,13 +18,17 @@ from oakum.service.batching import results
 from oakum.service.batching.merging import Batching, Merger
 from oakum.service.times import seconds
 
+P = ParamSpec("P")
+A = TypeVar("A")
+R = TypeVar("R")
+
 _OPTIONS = ("max_size", "max_wait", "key", "size")
 
 #: Each is told the name of a batched function that is being called directly.
 lone_call_listeners: list[Callable[[str], None]] = []
 
 
-class Batched(Decorated):
+class Batched(Decorated, Generic[P, R]):
     """A batched function, or one that is bound. ``function`` takes the lists, and may be guarded."""
 
     def __init__(self, function: Callable[..., Any], batching: Batching, policy: Policy | None) -> None:
@@ -41,13 +45,13 @@ class Batched(Decorated):
             )
         self.batching, self.policy = batching, policy
         self.function: Any = function if policy is None else Guarded(function, policy)
-        self._binding: tuple[Batched, object] | None = None
+        self._binding: tuple[Batched[..., Any], object] | None = None
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Runs one request as a batch of one."""
-        args, kwargs = self._as_lists(args, kwargs)
-        result = self.function(*args, **kwargs)
-        return self._await_entry(result) if inspect.iscoroutine(result) else self._only_entry(result)
+        lists, named = self._as_lists(args, kwargs)
+        result = self.function(*lists, **named)
+        return self._await_entry(result) if inspect.iscoroutine(result) else self._only_entry(result)  # type: ignore[return-value]
 
     async def acall(self, /, *args: Any, **kwargs: Any) -> Any:
         """For one that is guarded too: the same, in another thread."""
@@ -58,13 +62,13 @@ class Batched(Decorated):
         """For one that is guarded too."""
         return self._guarded().stats()  # type: ignore[no-any-return]
 
-    def with_policy(self, policy: Policy) -> "Batched":
+    def with_policy(self, policy: Policy) -> "Batched[P, R]":
         return Batched(self.__wrapped__, self.batching, policy)
 
-    def __get__(self, instance: object, owner: type | None = None) -> "Batched":
+    def __get__(self, instance: object, owner: type | None = None) -> "Batched[..., Any]":
         if instance is None or self._binding is not None:
             return self
-        bound = Batched(types.MethodType(self.__wrapped__, instance), self.batching, None)
+        bound: Batched[..., Any] = Batched(types.MethodType(self.__wrapped__, instance), self.batching, None)
         bound.policy, bound._binding = self.policy, (self, instance)
         if self.policy is not None:
             bound.function = self.function.__get__(instance)
@@ -105,8 +109,23 @@ class Batched(Decorated):
         return self._only_entry(await result)
 
 
+class _Decorator(Protocol):
+    """A type checker can follow a function of one list. Any other takes anything."""
+
+    @overload
+    def __call__(self, function: Callable[[list[A]], list[R]], /) -> Batched[[A], R]: ...
+    @overload
+    def __call__(self, function: Callable[[list[A]], object], /) -> Batched[[A], Any]: ...
+    @overload
+    def __call__(self, function: Callable[..., Any], /) -> Batched[..., Any]: ...
+
+
 @overload
-def batched(function: Callable[..., Any], /, **options: Any) -> Batched: ...
+def batched(function: Callable[[list[A]], list[R]], /, **options: Any) -> Batched[[A], R]: ...
+@overload
+def batched(function: Callable[[list[A]], object], /, **options: Any) -> Batched[[A], Any]: ...
+@overload
+def batched(function: Callable[..., Any], /, **options: Any) -> Batched[..., Any]: ...
 @overload
 def batched(
     *,
@@ -114,7 +133,7 @@ def batched(
     max_wait: float = 0,
     key: Callable[..., Any] | None = None,
     size: Callable[..., Any] | None = None,
-) -> Callable[[Callable[..., Any]], Batched]: ...
+) -> _Decorator: ...
 def batched(
     function: Any = None,
     /,
@@ -157,7 +176,7 @@ def batched(
         raise ValueError("max_wait must be finite, or a lone request would wait for ever.")
     batching = Batching(whole_number("max_size", max_size), wait, key, size)
 
-    def wrap(function: Any) -> Batched:
+    def wrap(function: Any) -> Batched[..., Any]:
         if not callable(function):
             raise TypeError(
                 f"batched decorates a function, not {function!r:.80}. Its options are keywords: "

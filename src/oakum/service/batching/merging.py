@@ -32,6 +32,7 @@ class Traits:
 
 class _HasTraits(Protocol):
     traits: Traits
+    priority: int
 
 
 T = TypeVar("T", bound=_HasTraits)
@@ -78,9 +79,12 @@ class Merger:
             (alike if is_alike else others).append(request)
         if self.batching.size is None:
             return alike[: min(max_size, MOST_AT_ONCE)], others, len(alike) >= min(max_size, MOST_AT_ONCE)
-        # Those nearest in size come first, since they pad each other least.
+        # Within a priority those nearest in size come first, since they pad each other least.
         chosen, largest = set[int](), first.size
-        for at in sorted(range(len(alike)), key=lambda at: abs(math.log(alike[at].traits.size / first.size))):
+        for at in sorted(
+            range(len(alike)),
+            key=lambda at: (-alike[at].priority, abs(math.log(alike[at].traits.size / first.size))),
+        ):
             size = max(largest, alike[at].traits.size)
             if not chosen or ((len(chosen) + 1) * size <= max_size and len(chosen) < MOST_AT_ONCE):
                 chosen.add(at)

@@ -1,6 +1,7 @@
 """A session's thread. It reads the answers, sends what has been held, and sees the session to its end."""
 
 import contextlib
+import contextvars
 import math
 import os
 import pickle
@@ -164,7 +165,8 @@ class Reader:
             if (request := connection.requests.get(message.id)) and not request.is_withdrawn:
                 request.add(outcome)
         elif kind is protocol.Note:
-            _pass_on(pickle.loads(message.pickled))
+            context = getattr(connection.requests.get(message.id), "context", None)
+            (context or contextvars.copy_context()).run(_pass_on, pickle.loads(message.pickled))
         elif kind is protocol.Receipt:
             if (request := connection.requests.get(message.id)) and (receipt := request.receipt):
                 request.receipt = None

@@ -4,13 +4,13 @@ import math
 import os
 import select
 import time
-from typing import Any, Self
+from typing import Any
 
 from oakum.core.errors import DeadlineExceeded, Unavailable
-from oakum.service import greeting, health, protocol, status
+from oakum.service import greeting, health, status
 from oakum.service.address import read_path
+from oakum.service.client.client import Client
 from oakum.service.client.connection import Connection
-from oakum.service.client.control import Controls
 from oakum.service.client.handle import Handle
 from oakum.service.client.origin import Server
 from oakum.service.client.session import Session
@@ -18,7 +18,7 @@ from oakum.service.client.session import Session
 _RETRY_SECONDS = 0.05
 
 
-def connect(path: str | os.PathLike[str]) -> "Client":
+def connect(path: str | os.PathLike[str]) -> Client[..., Any]:
     """A client of the ``oakum serve`` at that socket, with the methods of a ``Service``::
 
         classify = oakum.connect("/run/model.sock")
@@ -28,25 +28,20 @@ def connect(path: str | os.PathLike[str]) -> "Client":
     So it can be made at import, before the server is up. While there is none, a call raises ``Unavailable``:
     at once, or when its ``wait`` is over.
     """
-    return Client(read_path(path))
+    return Remote(read_path(path))
 
 
-class Client(Controls):
-    """What ``connect`` returns. Safe from any thread."""
-
+class Remote(Client[..., Any]):
     def __init__(self, path: str) -> None:
         super().__init__(Handle(path, lambda: Server(path)))
         self._handle.start(may_be_importing=True)
 
-    def reload(self, timeout: float | None = None) -> Self:
-        """As ``Service.reload``, with the ``load`` that the server was started with."""
-        return self._await(protocol.Reload(0, None), [], timeout)
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return connect, (self._handle.name,)
-
-    def __repr__(self) -> str:
-        return f"<client of {self._handle.name}>"
+        return (
+            connect,
+            (self._handle.name,),
+            {name: each for name, each in vars(self).items() if name != "_handle"},
+        )
 
     def _look(self) -> tuple[health.Health, status.Page | None]:
         """With no answer the state is ``closed``, and ``last_fault`` says why."""

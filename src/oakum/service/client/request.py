@@ -1,6 +1,7 @@
 """A request, and the ways in which its one outcome reaches whoever asked."""
 
 import contextlib
+import contextvars
 import logging
 import pickle
 import threading
@@ -13,6 +14,7 @@ from typing import Any, Protocol
 from oakum.core.notes import add_note
 from oakum.devices.device import Device, device
 from oakum.service import errors
+from oakum.service.client.annotations import T
 from oakum.service.client.connection import Connection
 from oakum.service.protocol import Block, Failed, Parcel, Raised, Release
 from oakum.service.transport.blocks import too_many_files
@@ -61,9 +63,9 @@ class Outcome:
         """Once."""
         message = self.message
         if type(message) is Raised:
-            raise errors.unpack(message.error)
+            raise errors.unpack(message.error, message.request_id)
         if type(message) is Failed:
-            raise errors.from_problem(message.problem)
+            raise errors.from_problem(message.problem, message.request_id)
         parcel: Parcel | None = message.parcel
         try:
             if isinstance(parcel, bytes):
@@ -111,6 +113,8 @@ class Request:
     outcome: Outcome | None = None
 
     message: Any
+    context: contextvars.Context | None = None
+    """Its caller's, in which its output, log records and events are handled."""
 
     def finish(self, outcome: Outcome) -> None:
         raise NotImplementedError
@@ -137,7 +141,7 @@ class BlockingRequest(Request):
         self.finish(outcome)
 
 
-class ServiceFuture(Future[Any]):
+class ServiceFuture(Future[T]):
     """``device`` says where the request ran, once it is done. ``cancel`` works on a running one too."""
 
     device: Device | None = None
@@ -159,7 +163,7 @@ class ServiceFuture(Future[Any]):
         requests = [request for _, request in self._unfinished]
         return any(each.connection and each.message.id in each.connection.running() for each in requests)
 
-    def result(self, timeout: float | None = None) -> Any:
+    def result(self, timeout: float | None = None) -> T:
         try:
             self.exception(timeout)
             return super().result(0)
@@ -191,7 +195,7 @@ def _call_back(callback: Callable[[Future[Any]], object], future: Future[Any]) -
 class FutureRequest(Request):
     def __init__(self, carrier: Carrier) -> None:
         self._carrier = carrier
-        self.future = ServiceFuture(carrier, self)
+        self.future: ServiceFuture[Any] = ServiceFuture(carrier, self)
 
     def finish(self, outcome: Outcome) -> None:
         self.outcome = outcome

@@ -2,23 +2,26 @@
 
 import dataclasses
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, Unpack, overload
 
 from oakum.core.errors import Unavailable
 from oakum.devices.device import Device
 from oakum.service import code, health, processes, protocol, status
-from oakum.service.client.control import Controls
+from oakum.service.client.annotations import Loader as Loader
+from oakum.service.client.annotations import Options, P, R, T
+from oakum.service.client.client import Client
 from oakum.service.client.handle import Handle, is_imported_by_a_service
 from oakum.service.client.origin import Owner
 from oakum.service.settings import Settings, name_of, read_settings
 from oakum.service.transport.channel import File
 
-Loader = Callable[[Device], Any] | str
+#: ``oakum.testing.inline`` puts here what makes a service's origin, from its loader and ``read_settings``.
+substitutes: list[Callable[[Loader, Callable[[Loader], Settings]], Owner]] = []
 
 
-class Service(Controls):
+class Service(Client[P, R]):
     """Runs a model in worker processes, so that a dead context, a crash or a hang costs one request::
 
         def load(device):
@@ -28,8 +31,9 @@ class Service(Controls):
         with oakum.Service(load, standby=1, timeout=10) as classify:
             labels = classify(batch)
 
-    ``load(device)`` runs in each worker, and returns a callable or an object with methods. It may be any
-    function, or ``"module:name"``. The request at fault gets ``ContextLost``, ``WorkerDied`` or
+    ``load(device)`` runs in each worker, and returns a callable, an object with methods, or a mapping of
+    callables. It may be any function, or ``"module:name"``.
+    The request at fault gets ``ContextLost``, ``WorkerDied`` or
     ``DeadlineExceeded``, and is never run again. Every other request goes to the next worker.
 
     ``devices``: a list, or ``"all"``. By default the current device, which is the CPU if there is no GPU.
@@ -40,12 +44,27 @@ class Service(Controls):
     ``queue``, ``queue_bytes``: how much may wait, from all clients. No call or result may be larger.
     ``cpu_load``: the loader for workers on the CPU, if it is not ``load``.
     ``preload``: modules to import once, before workers are forked. By default the frameworks in use.
-    ``warmup``: a tuple of arguments that each worker runs before it counts as ready.
+    ``warmup``: a tuple of arguments that each worker runs before it counts as ready, or a function of
+    what ``load`` returned.
+    ``max_requests``, ``max_host_memory``: a worker that is past either is replaced, between requests.
 
     It also takes the options of ``guard`` and the settings of ``configure``. ``limit`` is for the whole
     service on each device.
     """
 
+    @overload
+    def __init__(
+        self,
+        load: Callable[[Device], Callable[P, Coroutine[Any, Any, R]]],
+        **options: Unpack[Options],
+    ) -> None: ...
+    @overload
+    def __init__(self, load: Callable[[Device], Callable[P, R]], **options: Unpack[Options]) -> None: ...
+    # With `object` for T, mypy would find the overloads ambiguous for any model whose types hold an Any.
+    @overload
+    def __init__(self, load: Callable[[Device], T], **options: Unpack[Options]) -> None: ...
+    @overload
+    def __init__(self, load: str, **options: Unpack[Options]) -> None: ...
     def __init__(
         self,
         load: Loader,
@@ -61,7 +80,9 @@ class Service(Controls):
         queue_bytes: int | str = "1GiB",
         cpu_load: Loader | None = None,
         preload: str | Iterable[str] | None = None,
-        warmup: tuple[Any, ...] | None = None,
+        warmup: tuple[Any, ...] | Callable[[Any], object] | str | None = None,
+        max_requests: int | None = None,
+        max_host_memory: int | str | None = None,
         **options: Any,
     ) -> None:
         read = partial(
@@ -78,12 +99,15 @@ class Service(Controls):
             cpu_load=cpu_load,
             preload=preload,
             warmup=warmup,
+            max_requests=max_requests,
+            max_host_memory=max_host_memory,
             options=options,
         )
         self._read_settings = read
-        make_origin = self._origin_maker()
+        make_owner = self._origin_maker()
+        make_origin = substitutes[-1] if substitutes else lambda load, read: make_owner(read(load))
         # Even the settings wait for the start, since they may name a GPU that a CPU worker cannot see.
-        super().__init__(Handle(name_of(load), lambda: make_origin(read(load))))
+        super().__init__(Handle(name_of(load), partial(make_origin, load, read)))
         if not is_imported_by_a_service():
             self._handle.name = self._handle.start().name
 
@@ -99,7 +123,7 @@ class Service(Controls):
             else super().wait_ready(timeout)
         )
 
-    def reload(self, load: Loader | None = None, timeout: float | None = None) -> Self:
+    def reload(self, load: Loader | None = None, timeout: float | None = None) -> Self:  # type: ignore[override]
         """Makes the next version, from the code on disk now and with new shared weights, and waits for it.
 
         The old one serves until the new one has loaded, and finishes what it has begun. If the new one does
@@ -111,7 +135,12 @@ class Service(Controls):
             files, preload = [*files, processes.seal(settings.recipe)], settings.preload
         return self._await(protocol.Reload(0, preload), files, timeout)
 
-    def __repr__(self) -> str:
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError(
+            "A Service cannot be pickled. It works in the process that made it, and in its forks."
+        )
+
+    def _describe(self) -> str:
         name = "" if self._handle.name == "Service" else f" {self._handle.name}"
         return f"<Service{name}, {self.health().state}>"
 
@@ -145,7 +174,7 @@ class Service(Controls):
         return found, page
 
 
-class ListeningService(Service):
+class ListeningService(Service[..., Any]):
     """For ``oakum serve``: other programs of this user can connect to it."""
 
     def __init__(

@@ -5,10 +5,12 @@ deque, so Ctrl-C, a signal handler and a finalizer may all break in anywhere.
 """
 
 import contextlib
+import contextvars
 import itertools
 import math
 import select
 import socket
+import sys
 import threading
 import time
 import weakref
@@ -16,10 +18,12 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from oakum.core.errors import Unavailable
 from oakum.core.locks import new_lock
 from oakum.core.spans import end_request, listeners
-from oakum.service import greeting, status
+from oakum.service import greeting, logs, status, tracing
 from oakum.service.client.connection import Connection
 from oakum.service.client.deliveries import Deliveries
 from oakum.service.client.origin import Origin, Owner
@@ -30,12 +34,14 @@ from oakum.service.protocol import (
     Block,
     Blocked,
     Cancel,
+    Extras,
     Failed,
     Plan,
     Problem,
     Raised,
     Submit,
     Submits,
+    encode,
 )
 from oakum.service.transport.blocks import INLINE, size_of
 from oakum.service.transport.channel import LARGEST_PACKET, pair
@@ -83,6 +89,7 @@ class Session:
         self.ended = threading.Event()
         self._wakeup: Any = None
         self._connecting = new_lock()
+        self._levels = logs.Levels()
         self._ids = itertools.count(1)
         self._label = f"The arguments of {self.name}"
 
@@ -172,7 +179,9 @@ class Session:
             connection = self._connect_or_hold(message.wait)
         largest = self.plan.queue_bytes if self.plan else math.inf
         parcel = message.parcel = self.outbox.pack(arguments, largest, self._label, request)  # type: ignore[arg-type]
-        request.message = message
+        request.message, request.context = message, contextvars.copy_context()
+        if (levels := self._levels.lowered(self.plan)) or tracing.MODULE in sys.modules:
+            message.extras = _with_surroundings(message.extras, levels)
         if type(parcel) is Block:
             request.files = [self.outbox.file]  # type: ignore[list-item]
         return connection
@@ -196,9 +205,9 @@ class Session:
             while True:
                 request = self.deferred.popleft()
                 if not request.is_withdrawn and self._enter(request, connection):
-                    if (size := size + len(request.message.parcel) + _ENVELOPE) > LARGEST_PACKET:
+                    if (size := size + (own := _size_of(request.message))) > LARGEST_PACKET:
                         self._post_together(connection, requests)
-                        requests, size = [], len(request.message.parcel) + _ENVELOPE
+                        requests, size = [], own
                     requests.append(request)
         self._post_together(connection, requests)
 
@@ -316,7 +325,10 @@ class Session:
             self.streams.pop(request, None)  # type: ignore[call-overload]
 
     def fail(self, request: Request, problem: Problem) -> None:
-        self.finish(request, Outcome(Failed(0, problem.device, problem, False), self))
+        extras = getattr(request.message, "extras", None)
+        self.finish(
+            request, Outcome(Failed(0, problem.device, problem, False, extras and extras.request_id), self)
+        )
         with contextlib.suppress(AttributeError, RuntimeError):  # It has none, or it has been released.
             request.receipt.release()  # type: ignore[union-attr]
 
@@ -465,6 +477,15 @@ class Session:
             except (OSError, ValueError):  # It has just ended.
                 pass
         self.direct = None
+
+
+def _size_of(message: Submit) -> int:
+    return size_of(message.parcel) + _ENVELOPE + (len(encode(message.extras)) if message.extras else 0)
+
+
+def _with_surroundings(extras: Extras | None, levels: dict[str, int] | None) -> Extras | None:
+    trace = (extras and extras.trace) or tracing.read()
+    return replace(extras or Extras(), levels=levels, trace=trace) if levels or trace else extras
 
 
 def _word_for(message: Any) -> str:

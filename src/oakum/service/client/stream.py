@@ -9,9 +9,10 @@ import time
 import weakref
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Any, Generic, Self
 
 from oakum.devices.device import Device
+from oakum.service.client.annotations import T
 from oakum.service.client.request import Carrier, Outcome, Request
 from oakum.service.protocol import STREAM_WINDOW, Answer, Block, Credit, Item
 
@@ -129,13 +130,13 @@ class _Reader:
             raise
 
 
-class Stream(_Reader):
+class Stream(_Reader, Generic[T]):
     """The items, in order. Close it, or use it in a ``with`` block, to stop early."""
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> Any:
+    def __next__(self) -> T:
         request, frame, taken = self._request, sys._getframe().f_back, list[Outcome]()
         while frame is not None and frame.f_code.co_flags & _RESUMABLE and frame.f_back is not None:
             frame = frame.f_back  # A generator that wraps the stream is not running between items.
@@ -155,7 +156,7 @@ class Stream(_Reader):
                 raise
         if (item := self._read(taken.pop())) is _END:
             raise StopIteration
-        return item
+        return item  # type: ignore[no-any-return]
 
     def __enter__(self) -> Self:
         return self
@@ -164,13 +165,13 @@ class Stream(_Reader):
         self.close()
 
 
-class AsyncStream(_Reader):
+class AsyncStream(_Reader, Generic[T]):
     """``Stream`` for ``async for`` and ``async with``. Cancelling the task that waits on it closes it."""
 
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> Any:
+    async def __anext__(self) -> T:
         import asyncio
 
         request = self._request
@@ -191,7 +192,7 @@ class AsyncStream(_Reader):
             request.on_change = None
         if item is _END:
             raise StopAsyncIteration
-        return item
+        return item  # type: ignore[no-any-return]
 
     async def aclose(self) -> None:
         self.close()

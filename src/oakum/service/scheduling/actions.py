@@ -120,3 +120,5 @@ class Emit(Action):
     details: dict[str, object] = {}
     worker: Worker | None = None
     request: Request | None = None
+    request_id: str | None = None
+    """Of the request at fault, in an event for all."""

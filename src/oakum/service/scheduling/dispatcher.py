@@ -1,6 +1,5 @@
 """Takes requests from their arrival to their end: admits them, queues them, and gives each to a worker."""
 
-import itertools
 import math
 
 from oakum.service.protocol import CPU, Plan, Problem
@@ -23,7 +22,6 @@ class Dispatcher:
         """No request's ``wait`` or ``timeout`` ends sooner."""
         self._plan, self._versions, self._out = plan, versions, out
         self._router = Router(versions.current, plan.rules)
-        self._serials = itertools.count(1)
 
     @property
     def suspects(self) -> bool:
@@ -31,7 +29,6 @@ class Dispatcher:
         return any(route.is_for_suspects for route in self.queue.routes)
 
     def admit(self, request: Request, now: float) -> None:
-        request.serial = next(self._serials)
         request.client.requests[request.id] = request
         if request.timeout is None:
             request.timeout = self._plan.timeout or math.inf
@@ -51,8 +48,14 @@ class Dispatcher:
                 f"{self._plan.name} dropped the request for another client's: the queue was full, and this "
                 "client had the most in it. Try again later, or use .map(items)."
             )
+            if excess.priority < request.priority:
+                text = (
+                    f"{self._plan.name} dropped the request for one of higher priority: the queue was full."
+                )
             self.fail(excess, Problem("Busy", text), is_refused=True)
         self._enqueue(request, route)
+        if self.placement.requests > self.placement.lanes:
+            self._make_way(request, route)
 
     def requeue(self, requests: list[Request]) -> None:
         """For those that a worker has given up. They go first, even past the queue's bounds.
@@ -184,10 +187,12 @@ class Dispatcher:
         for device in route.devices:
             pool = pools[device]
             if self.queue.routes and (waiting := self.queue.in_turn(device)):
-                if _must_drain(pool, waiting[0]):
+                if waiting[0].priority >= request.priority and _must_drain(pool, waiting[0]):
                     continue
                 may_join = may_join and not any(
-                    each.route is route or self.placement.waits_for_a_lane(pool, each) for each in waiting
+                    each.route is route or self.placement.waits_for_a_lane(pool, each)
+                    for each in waiting
+                    if each.priority >= request.priority
                 )
             worker = self.placement.find(pool, route, request, may_join=may_join)
             if worker and (found is None or load_of(worker) < load_of(found)):
@@ -219,6 +224,20 @@ class Dispatcher:
                 break
             if not self.placement.has_room(worker, route, request := route.head()):
                 break
+
+    def _make_way(self, request: Request, route: Route) -> None:
+        """Recalls what has a lower priority and was only sent ahead, so that its lane comes free."""
+        for worker in (
+            each for device in route.devices for each in self._versions.current.pools[device].workers
+        ):
+            if any(lane.count > 1 and lane.lowest < request.priority for lane in worker.lanes.values()):
+                lower = [
+                    each
+                    for each in worker.requests
+                    if each.priority < request.priority and not each.has_started
+                ]
+                if lower and worker.state is State.active:
+                    self._out.append(Recall(worker, lower))
 
     def _rebalance(self, pool: Pool, now: float) -> None:
         """Nothing waits at a busy worker while another has no work. Each keeps its oldest request."""

@@ -63,9 +63,15 @@ class Placement:
         """In the lane of the request's batched method: for a batch on each thread, and for the next."""
         lane = worker.lanes[request.method]
         batches = 2 if lane.slot else self._concurrency + 1
+        count, size = lane.count, lane.bytes
+        if request.priority > lane.lowest:  # The worker will run it before those.
+            rivals = [
+                each for each in worker.requests if each.lane is lane and each.priority >= request.priority
+            ]
+            count, size = len(rivals), sum(each.size for each in rivals)
         return (
-            lane.count + worker.recalled < route.rules.batch * batches
-            and lane.bytes + request.size <= self._most_bytes
+            count + worker.recalled < route.rules.batch * batches
+            and size + request.size <= self._most_bytes
             and len(worker.requests) < MOST_AT_ONCE
             and self.requests < MOST_SENT
         )
@@ -80,6 +86,8 @@ class Placement:
                 self._slots[lane.slot] += 1
             if request.is_suspect:
                 worker.pool.isolating = worker
+        if request.priority < lane.lowest:
+            lane.lowest = request.priority
         lane.count += 1
         lane.bytes += request.size
         worker.requests[request], request.worker, request.lane = None, worker, lane

@@ -5,7 +5,7 @@ from typing import Any
 
 from oakum.core.sizes import format_size
 from oakum.service.protocol import CPU, HEAD_START, Plan, Problem
-from oakum.service.scheduling.actions import Action, Emit, Kill, Notify, Start, Stop, Vacate
+from oakum.service.scheduling.actions import Action, Emit, Kill, Notify, Recall, Start, Stop, Vacate
 from oakum.service.scheduling.budget import Budget
 from oakum.service.scheduling.state import Notice, State, Worker
 
@@ -126,6 +126,16 @@ class Pool:
             worker.kill_at = now + ((self._plan.load_timeout or math.inf) if parks else EXIT_SECONDS)
             self._out.append(Stop(worker, parks))
 
+    def count_towards_limits(self, worker: Worker, answered: int, is_too_large: bool) -> bool:
+        """Returns whether it has just passed one."""
+        before = worker.limit_passed
+        worker.answered += answered
+        if is_too_large:
+            worker.limit_passed = "max_host_memory"
+        elif worker.answered >= (self._plan.max_requests or math.inf):
+            worker.limit_passed = before or "max_requests"
+        return worker.limit_passed != before
+
     def write_off(self, worker: Worker, now: float) -> None:
         """It is dying, or is about to be killed."""
         if worker.state is not State.exiting:
@@ -199,6 +209,8 @@ class Pool:
     def tend(self, now: float, *, may_start: bool, may_sleep: bool) -> float:
         """Promotes, retires and starts workers. Returns when it next has something to do."""
         due = self._replace_stale(now)
+        for worker in [each for each in self.having(State.active, State.standby) if each.limit_passed]:
+            self._recycle(worker, now)
         for worker in self.having(State.standby)[: max(0, self.size - len(self.serving))]:
             if now > worker.since + HEAD_START and not any(each.is_stale for each in self.workers):
                 self._start_at = max(self._start_at, now + HEAD_START)  # It is taking over, rather than new.
@@ -257,6 +269,19 @@ class Pool:
             self.retire(worker, now)
             return now
         return math.inf
+
+    def _recycle(self, worker: Worker, now: float) -> None:
+        """At most one place is left empty. A count of requests is not urgent, so it waits for a standby."""
+        others = len(self.having(State.active, State.standby)) - 1
+        is_urgent = worker.limit_passed == "max_host_memory"
+        may_leave_a_gap = is_urgent or not (self.spares or self.trouble)
+        if others >= self.size - may_leave_a_gap:
+            details: dict[str, object] = {"requests": worker.answered}
+            self._out.append(Emit("restart", self.device, str(worker.limit_passed), details, worker))
+            self.retire(worker, now)
+            self.is_starting = not others
+            if worker.requests:
+                self._out.append(Recall(worker, list(worker.requests)))
 
     def _start_workers(self, now: float) -> float:
         loading = self.having(State.loading)

@@ -1,4 +1,4 @@
-"""The service's one queue. Clients take turns, and each one's requests keep their order."""
+"""The one queue. Within a priority, clients take turns, and each one's requests keep their order."""
 
 import heapq
 import itertools
@@ -25,6 +25,7 @@ class Route:
     """Why they can run nowhere."""
     is_starting: bool = False
     is_for_suspects: bool = False
+    priority: int = 0
     clients: OrderedDict[Client, OrderedDict[Request, None]] = field(default_factory=OrderedDict)
 
     def cap(self, device: str) -> Cap | None:
@@ -86,9 +87,9 @@ class Queue:
         client.waiting_bytes -= request.size
 
     def in_turn(self, device: str) -> list[Request]:
-        """The next request of each route that leads to the device. Suspects come first."""
+        """The next request of each route that leads to the device. Within a priority, suspects come first."""
         heads = [route.head() for route in self.routes if device in route.devices]
-        heads.sort(key=lambda each: (not each.is_suspect, each.client.turn, each.serial))
+        heads.sort(key=lambda each: (-each.priority, not each.is_suspect, each.client.turn, each.serial))
         return heads
 
     def take(self, request: Request) -> None:
@@ -124,15 +125,28 @@ class Queue:
         return None
 
     def find_excess(self, request: Request) -> Request | None:
-        """The newest request of the client that has most of the full queue, if that is more than is fair."""
+        """What to drop from the full queue for that request, if anything.
+
+        The newest of the lowest priority, or else of the client that has more than is fair.
+        """
         own = request.client
+        for route in sorted(self.routes, key=lambda route: route.priority):
+            if route.priority < request.priority and not route.is_for_suspects:
+                longest = max(route.clients.values(), key=len)
+                newest = (each for each in reversed(longest) if not each.has_run_before)
+                if excess := next(newest, None):
+                    return excess
         if self.length >= self._most:
             largest = max(self._clients, key=lambda client: len(client.waiting))
             is_unfair = len(largest.waiting) > len(own.waiting) + 1
         else:
             largest = max(self._clients, key=lambda client: client.waiting_bytes, default=own)
             is_unfair = len(largest.waiting) > 1 and largest.waiting_bytes > own.waiting_bytes + request.size
-        newest = (each for each in reversed(largest.waiting) if not each.has_run_before)
+        newest = (
+            each
+            for each in reversed(largest.waiting)
+            if not each.has_run_before and each.priority <= request.priority
+        )
         return next(newest, None) if is_unfair else None
 
 

@@ -13,7 +13,7 @@ class Router:
     def __init__(self, version: Version, rules: Rules) -> None:
         self.outlook = outlook(version)
         self._version, self._rules = version, rules
-        self._routes: dict[tuple[str | None, str | None, bool, bool], Route] = {}
+        self._routes: dict[tuple[str | None, str | None, bool, bool, int], Route] = {}
 
     def route(self, request: Request) -> Route:
         method = request.method if request.method in self._version.methods else None
@@ -23,10 +23,11 @@ class Router:
             request.device if request.device in self._version.pools else None,
             request.has_overflowed,
             request.is_suspect,
+            request.priority,
         )
         if (route := self._routes.get(key)) is None:
             route = self._routes[key] = self._make(*key[:3])
-            route.is_for_suspects = request.is_suspect
+            route.is_for_suspects, route.priority = request.is_suspect, request.priority
         return route
 
     def _make(self, method: str | None, chosen: str | None, has_overflowed: bool) -> Route:

@@ -1,5 +1,6 @@
 """The events that a service meets, and what each leads to."""
 
+import itertools
 import math
 from collections.abc import Container, Mapping
 from typing import Any
@@ -19,10 +20,13 @@ _LEAVING = State.draining, State.exiting
 class Scheduler:
     """Each event appends to ``actions``. Call ``tick`` once ``due`` has come, and twice a second anyway."""
 
-    def __init__(self, plan: Plan, devices: tuple[str, ...], source: Any, number: int = 1) -> None:
+    def __init__(
+        self, plan: Plan, devices: tuple[str, ...], source: Any, number: int = 1, first_serial: int = 1
+    ) -> None:
         self.actions: list[Action] = []
         self.versions = Versions(source, number, plan, devices, self.actions)
         self.dispatcher = Dispatcher(plan, self.versions, self.actions)
+        self._serials = itertools.count(first_serial)
         self.is_closing = False
         self.changes = 0
         """It goes up whenever anything but the flow of requests may have changed."""
@@ -57,6 +61,7 @@ class Scheduler:
     # From clients
 
     def submit(self, request: Request, now: float) -> None:
+        request.serial = next(self._serials)
         if self.is_closing:
             self.dispatcher.fail(request, self._closed, is_refused=True)
         else:
@@ -169,6 +174,7 @@ class Scheduler:
         *,
         diverted: Container[Request] = (),
         kept: int = 0,
+        is_too_large: bool = False,
     ) -> None:
         """``diverted`` have run out of memory, and may go to the CPU."""
         dispatcher, was_isolating = self.dispatcher, worker.pool.isolating is worker
@@ -190,6 +196,8 @@ class Scheduler:
             self.actions.append(Emit("restart", worker.device, "out_of_memory", {"kept": kept}, worker))
         if is_leaving := kept or worker.state in _LEAVING:
             worker.pool.retire(worker, now)
+        elif is_too_large or self._plan.max_requests:
+            is_leaving = worker.pool.count_towards_limits(worker, len(requests), is_too_large)
         if is_leaving or moving or self.is_closing or (was_isolating and not dispatcher.suspects):
             self._settle(now)
         elif dispatcher.queue.length or dispatcher.placement.requests:
@@ -230,7 +238,7 @@ class Scheduler:
         if worker.has_loaded and not worker.is_accounted_for:
             worker.pool.write_off(worker, now)
             worker.kill_at = min(worker.kill_at, now + _FLUSH_SECONDS)
-            self._verdicts.report(worker, problem, {"error": verdict})
+            self._verdicts.report(worker, problem, started, {"error": verdict})
             self._verdicts.blame(worker, started, problem, now)
             self._settle(now)
 
@@ -249,7 +257,7 @@ class Scheduler:
         if not worker.has_loaded and not was_expected:
             self._count_failed_load(worker, problem, now, lacked_room=False, may_pass=True)
         elif not was_expected:
-            self._verdicts.report(worker, problem, {"ending": ending})
+            self._verdicts.report(worker, problem, started, {"ending": ending})
         if worker.requests:
             self._verdicts.blame(worker, started, problem, now)
         worker.pool.remove(worker, now, was_expected=was_expected)

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from oakum.service.protocol import Problem, Rules
+from oakum.service.protocol import Extras, Problem, Rules, request_id
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +37,8 @@ class Request:
     arrived: float
     payload: Any = None
     """The supervisor's."""
+    extras: Extras | None = None
+    priority: int = 0
 
     serial: int = 0
     route: Any = None
@@ -68,6 +70,11 @@ class Request:
     """Why it was cut off. Its client hears that once the worker has let go of its arguments."""
 
 
+def id_of(request: Request) -> str:
+    """The id that users see."""
+    return request_id(request.serial, request.extras)
+
+
 @dataclass(eq=False, slots=True)
 class Lane:
     """One of a worker's ``concurrency`` places. It holds a request, or all those for one batched method."""
@@ -77,6 +84,8 @@ class Lane:
     """The device and group whose cap it counts towards."""
     count: int = 0
     bytes: int = 0
+    lowest: float = math.inf
+    """No request that it has held had a lower priority."""
 
 
 class State(enum.Enum):
@@ -123,6 +132,9 @@ class Worker:
     """When its last request ended."""
     is_stale: bool = False
     """A restart is to replace it."""
+    answered: int = 0
+    limit_passed: str | None = None
+    """``max_requests`` or ``max_host_memory``, once it is due to be recycled."""
     has_loaded: bool = False
     is_accounted_for: bool = False
     """Its end is no news: it was asked for, or has been reported."""
@@ -139,4 +151,4 @@ class Progress(NamedTuple):
     started: dict[Request, tuple[float, float]]
     """The deadline of each request that it has begun, and since when that has been waiting for its reader."""
     stderr: str = ""
-    """Lines to end a message with."""
+    """Lines to end a message with. Past a deadline they begin with the stack."""

@@ -6,7 +6,7 @@ from collections.abc import Container
 from oakum.service.protocol import Plan, Problem
 from oakum.service.scheduling.actions import Action, CloseStream, Emit, Fault, Recall
 from oakum.service.scheduling.dispatcher import Dispatcher
-from oakum.service.scheduling.state import Progress, Request, State, Worker
+from oakum.service.scheduling.state import Progress, Request, State, Worker, id_of
 from oakum.service.scheduling.versions import LONGEST_DEATH, Versions
 
 _NOT_AGAIN = "The request was not run again, and another worker takes the next."
@@ -27,10 +27,17 @@ class Verdicts:
         self.waits_for_readers = True
         self._plan, self._versions, self._dispatcher, self._out = plan, versions, dispatcher, out
 
-    def report(self, worker: Worker, problem: Problem, details: dict[str, object]) -> None:
+    def report(
+        self, worker: Worker, problem: Problem, started: Container[Request], details: dict[str, object]
+    ) -> None:
         worker.is_accounted_for = True
         reason = _REASONS[problem.kind]
-        self._out += [Fault(reason, problem), Emit("restart", worker.device, reason, details, worker)]
+        running = [request for request in worker.requests if request in started]
+        guilty = id_of(running[0]) if len(running) == 1 and not running[0].had_company else None
+        self._out += [
+            Fault(reason, problem),
+            Emit("restart", worker.device, reason, details, worker, None, guilty),
+        ]
 
     def save(self, worker: Worker, started: Container[Request], kind: str, now: float) -> None:
         """Takes from a lost worker all that can still be answered. The rest is for ``blame``."""
@@ -84,7 +91,7 @@ class Verdicts:
                     f"worker was killed.{progress.stderr}"
                 )
                 problem = Problem("DeadlineExceeded", text, device)
-                self.report(worker, problem, {"timeout": timeout})
+                self.report(worker, problem, progress.started, {"timeout": timeout})
                 self._condemn(worker, problem, now)
                 return math.inf
             if (

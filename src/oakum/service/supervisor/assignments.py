@@ -62,13 +62,22 @@ class Assignments:
             assert request.timeout is not None
             runs.append(
                 protocol.Run(
-                    ticket, request.method, request.timeout, request.is_stream, request.arrived, parcel
+                    ticket,
+                    request.method,
+                    request.timeout,
+                    request.is_stream,
+                    request.arrived,
+                    parcel,
+                    request.serial,
+                    request.extras,
                 )
             )
         self._channel.tell(protocol.Runs(runs), list(arenas.values()))
 
     def give_credit(self, request: Request, count: int) -> None:
         if place := self._places.get(request):
+            if not count:
+                self._tickets.cancel(place[0])
             self._channel.tell(protocol.Credit(place[0], count))
 
     def recall(self, requests: list[Request]) -> set[Request]:
@@ -81,6 +90,8 @@ class Assignments:
                 self.free(request)
             else:
                 started.add(request)
+                if not request.is_heard:
+                    self._tickets.cancel(place[0])
         return started
 
     def progress(self) -> dict[Request, tuple[float, float]]:

@@ -17,7 +17,7 @@ from oakum.service import logs, protocol, status
 from oakum.service.protocol import Block, Plan, Problem, Record
 from oakum.service.scheduling.actions import Fail
 from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import Client, Request
+from oakum.service.scheduling.state import Client, Request, id_of
 from oakum.service.supervisor.access import is_scarce
 from oakum.service.supervisor.loop import Loop, WatchedChannel
 from oakum.service.transport.blocks import too_many_files
@@ -115,9 +115,17 @@ class Clients:
                 peer.let_workers_go()
 
     def note_event(
-        self, kind: str, device: str | None, name: str, reason: str, details: dict[str, object]
-    ) -> Record:
-        return protocol.Note(pickle.dumps(Event(kind, time.time(), device, name, reason, details)))
+        self,
+        kind: str,
+        device: str | None,
+        name: str,
+        reason: str,
+        details: dict[str, object],
+        request_id: str | None,
+    ) -> protocol.Note:
+        return protocol.Note(
+            pickle.dumps(Event(kind, time.time(), device, name, reason, details, request_id))
+        )
 
     def log(self, level: int, text: str) -> None:
         self.tell(self.owner, protocol.Note(pickle.dumps(logs.make("oakum.serve", level, text))))
@@ -132,7 +140,8 @@ class Clients:
         request, problem = action.request, action.problem
         if not action.is_refused:
             self.count(request, action.device, problem.kind)
-        self.tell(request.client.peer, protocol.Failed(request.id, action.device, problem, action.is_refused))
+        failed = protocol.Failed(request.id, action.device, problem, action.is_refused, id_of(request))
+        self.tell(request.client.peer, failed)
 
     def count(self, request: Request, device: str | None, error: str | None, batch: int = 0) -> None:
         """Before its client is told, so that ``health`` is never older than an answer."""
@@ -209,6 +218,8 @@ class Clients:
             message.is_stream,
             now,
             (parcel, arena),
+            message.extras,
+            message.extras.priority if message.extras else 0,
         )
         self._scheduler.submit(request, now)
         self._cells[status.QUEUED] = self._scheduler.dispatcher.queue.length

@@ -29,6 +29,10 @@ class Loop:
             handlers = self._watched[descriptor] = on_readable, on_writable
             self._selector.register(descriptor, events, handlers)
 
+    def close(self) -> None:
+        self._selector.close()
+        self._watched.clear()
+
     def run_once(self, seconds: float, after_each: Handler) -> None:
         for key, events in self._spinner.wait(self._selector.select, seconds):
             on_readable, on_writable = key.data

@@ -1,33 +1,18 @@
-"""The supervisor's loop, and what it does for each of the scheduler's actions."""
+"""The supervisor's process: its signals, its children and its parent."""
 
 import contextlib
 import os
 import resource
-import select
 import signal
 import time
 from functools import partial
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from oakum.devices import machine
-from oakum.service import code, ledgers, processes, protocol, status
-from oakum.service.protocol import CPU, Plan, Problem
-from oakum.service.scheduling import actions
-from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import Request, State, Worker
-from oakum.service.supervisor.access import Access
-from oakum.service.supervisor.clients import Clients, Peer
-from oakum.service.supervisor.loop import Loop
-from oakum.service.supervisor.reporting import Reporter
+from oakum.service import processes, status
+from oakum.service.supervisor.supervisor import Supervisor
 from oakum.service.supervisor.templates import Source
 from oakum.service.supervisor.workers import Workers
-from oakum.service.transport.blocks import too_many_files
 from oakum.service.transport.channel import File, Socket
-
-# How long an exit waits for processes that cannot be killed, and for clients to read their answers.
-_LONGEST_EXIT = 30.0
-_LAST_WORDS_SECONDS = 2.0
-_FLOW = (actions.Send, actions.Pass)
 
 
 def main(
@@ -36,245 +21,28 @@ def main(
     processes.take_role("oakum-super")
     processes.adopt_orphans()
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    signal.set_wakeup_fd(far, warn_on_full_buffer=False)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
     settings, preload = processes.read_sealed(File(plan))
     sockets = Socket(channel), Socket(forks), Socket(listener) if listener >= 0 else None
-    Supervisor(owner, settings, Source(File(recipe), File(archive), preload), File(page), *sockets).run()
+    supervisor = Supervisor(
+        settings, Source(File(recipe), File(archive), preload), File(page), *sockets, Workers
+    )
+    supervisor.loop.watch(signals, partial(_reap, supervisor, signals))
+    # The owner's forked children may keep its channel open.
+    supervisor.run(lambda: os.getppid() == owner)
+    deadline = time.monotonic() + status.BEAT_SECONDS
+    with contextlib.suppress(ChildProcessError):  # Once all that the workers had started has gone.
+        while time.monotonic() < deadline:
+            if not os.waitpid(-1, os.WNOHANG)[0]:
+                time.sleep(0.002)
+    os._exit(0)
 
 
-class Supervisor:
-    def __init__(
-        self,
-        owner: int,
-        plan: Plan,
-        source: Source,
-        page: File,
-        channel: Socket,
-        forks: Socket,
-        listener: Socket | None,
-    ) -> None:
-        self._owner, self._plan, self._loop = owner, plan, Loop()
-        # Asking the driver takes a while, which is why the owner leaves it to this process.
-        needs_cards = (
-            not isinstance(plan.devices, tuple) or listener is not None or ledgers.of_innermost_run()
-        )
-        found = machine.describe().cards if needs_cards else ()
-        cards = {f"cuda:{index}": (card.uuid, card.total) for index, card in enumerate(found)}
-        gpus = tuple(cards) if plan.devices == "all" else tuple(cards)[:1]
-        devices = plan.devices if isinstance(plan.devices, tuple) else gpus or (CPU,)
-
-        self._page = status.Page(page)
-        self._scheduler = Scheduler(plan, devices, source, self._page.summary().version)
-        self._reporter = Reporter(self._page, self._scheduler, devices, cards if listener else None)
-        self._clients = clients = Clients(self._loop, self._scheduler, plan, self._page, page, self._obey)
-        clients.owner = clients.admit(channel)
-        self._workers = Workers(self._loop, self._scheduler, plan, clients, self._reporter, self._act)
-        self._access = Access(
-            self._loop, forks, listener, page, lambda: len(clients.all), clients.admit, clients.log
-        )
-        self._published = -1
-        self._stopped_at: float | None = None
-
-        signals, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-        signal.set_wakeup_fd(far, warn_on_full_buffer=False)
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._loop.watch(signals, partial(self._reap, signals))
-        if plan.rules.fallback:
-            with contextlib.suppress(OSError):
-                self._workers.template(self._scheduler.versions.current, CPU).start()
-
-    def run(self) -> NoReturn:
-        scheduler, run_once, act, beat_at = self._scheduler, self._loop.run_once, self._act, 0.0
-        while not (scheduler.is_closing and self._is_finished()):
-            now = time.monotonic()
-            if now >= beat_at:
-                beat_at = now + status.BEAT_SECONDS
-                self._beat(now)
-                self._tick(now)
-            elif now >= (due := scheduler.due):
-                self._tick(now)
-            else:
-                run_once(min(due, beat_at) - now, act)
-                continue
-            run_once(0, act)
-        self._finish()
-        os._exit(0)
-
-    def _beat(self, now: float) -> None:
-        self._page.cells[status.BEAT] = now
-        if os.getppid() != self._owner:  # Its forked children may keep its channel open.
-            self._close(at_once=True)
-        self._access.tick(now)
-        self._clients.tick(now)
-        self._workers.check_templates(now)
-
-    def _tick(self, now: float) -> None:
-        self._act()
-        watched = (
-            each
-            for each in self._scheduler.versions.workers()
-            if each.requests or each.state is State.loading
-        )
-        self._scheduler.tick(now, {worker: worker.process.progress() for worker in watched})
-        self._act()
-
-    def _reap(self, signals: int) -> None:
-        os.read(signals, 4096)
-        with contextlib.suppress(ChildProcessError):
-            while (found := os.waitpid(-1, os.WNOHANG))[0]:
-                self._workers.note_exit(found[0], os.waitstatus_to_exitcode(found[1]))
-                self._act()
-
-    def _obey(self, peer: Peer, order: Any, files: list[File] | None) -> None:
-        if isinstance(order, protocol.Reload):
-            self._page.cells[peer.cell] = order.id
-            self._reload(peer, order, files)
-        elif peer is self._clients.owner:
-            self._close(
-                at_once=order is None or order.at_once, is_bounded=order is not None and order.is_bounded
-            )
-
-    def _reload(self, peer: Peer, order: protocol.Reload, files: list[File] | None) -> None:
-        current = self._scheduler.versions.current.source
-        if files is None:
-            self._resolve(peer, order.id, Problem("Unavailable", str(too_many_files("A reload"))))
-            return
-        archive = files[0] if files else File(code.create(with_imported=False))
-        recipe, preload = (
-            (files[1], order.preload or ()) if len(files) > 1 else (current.files[0], current.preload)
-        )
-        source = Source(recipe, archive, preload)
-        self._scheduler.reload(peer.client, order.id, source, time.monotonic())
-
-    def _close(self, *, at_once: bool, is_bounded: bool = False) -> None:
-        if not self._scheduler.is_closing:
-            self._access.close()
-            for peer in self._clients.all:
-                self._clients.tell(peer, protocol.Draining())
-        self._scheduler.close(time.monotonic(), at_once=at_once, is_bounded=is_bounded)
-
-    def _is_finished(self) -> bool:
-        if not self._scheduler.versions.is_stopped:
-            return False
-        self._stopped_at = self._stopped_at or time.monotonic()
-        is_empty = self._scheduler.is_finished and not self._workers.has_templates
-        return is_empty or time.monotonic() > self._stopped_at + _LONGEST_EXIT
-
-    def _finish(self) -> None:
-        """Hands over the last answers and output, and reaps what the workers had started."""
-        began = time.monotonic()
-        for peer in self._clients.all:
-            deadline = began + (_LONGEST_EXIT if peer is self._clients.owner else _LAST_WORDS_SECONDS)
-            while peer.channel.flush() and time.monotonic() < deadline:
-                self._page.cells[status.BEAT] = time.monotonic()
-                peer.channel.wait(select.POLLOUT, status.BEAT_SECONDS)
-        deadline = time.monotonic() + status.BEAT_SECONDS
-        with contextlib.suppress(ChildProcessError):
-            while time.monotonic() < deadline:
-                if not os.waitpid(-1, os.WNOHANG)[0]:
-                    time.sleep(0.002)
-
-    # Actions
-
-    def _act(self) -> None:
-        scheduler, cells = self._scheduler, self._page.cells
-        due, dispatcher = scheduler.actions, scheduler.dispatcher
-        while due or scheduler.changes != self._published:
-            batch = due.copy()
-            due.clear()
-            cells[status.QUEUED], cells[status.QUEUED_BYTES] = dispatcher.queue.length, dispatcher.queue.bytes
-            cells[status.RUNNING] = dispatcher.placement.requests
-            has_changed = scheduler.changes != self._published
-            # The page changes first, so that whoever hears of a fault sees which worker has taken over.
-            for action in batch:
-                if type(action) not in _FLOW:
-                    self._note(action)
-            if has_changed:
-                self._published = scheduler.changes
-                self._reporter.publish()
-            self._carry_out_all(batch)
-            if has_changed:
-                for worker in scheduler.versions.workers():
-                    if worker.process is not None:
-                        worker.process.assignments.free_the_lost()
-            self._clients.finish_announcing()
-
-    def _carry_out_all(self, batch: list[actions.Action]) -> None:
-        """Requests that go to one worker in a row travel in one message."""
-        sends: dict[Worker, list[Request]] = {}
-        for action in batch:
-            if type(action) is actions.Send:
-                sends.setdefault(action.worker, []).append(action.request)
-                continue
-            if sends:
-                _send(sends)
-            if type(action) is actions.Pass:
-                self._workers.pass_replies(action.worker, action.requests)
-            else:
-                self._carry_out(action)
-        if sends:
-            _send(sends)
-
-    def _note(self, action: actions.Action) -> None:
-        match action:
-            case actions.Fault(kind, problem):
-                self._reporter.note_fault(kind, problem)
-            case actions.Emit(kind, device, reason, details):
-                self._reporter.note_event(kind, device, reason, details)
-            case actions.Notify(worker, notice) if worker.process is not None:
-                worker.process.notify(notice)
-
-    def _carry_out(self, action: actions.Action) -> None:
-        workers, clients = self._workers, self._clients
-        match action:
-            case actions.Recall(worker, requests):
-                workers.recall(worker, requests)
-            case actions.Fail():
-                clients.fail(action)
-            case actions.Drop(request):
-                clients.tell(request.client.peer, protocol.Answer(request.id, None, None))
-            case actions.CloseStream(worker, request):
-                worker.process.assignments.give_credit(request, 0)
-            case actions.Resolve(client, id, problem):
-                self._resolve(client.peer, id, problem)
-            case actions.Start(worker):
-                workers.start(worker)
-            case actions.Stop(worker, parks):
-                worker.process.channel.tell(protocol.Exit(parks))
-            case actions.Kill(worker):
-                workers.kill(worker)
-            case actions.Vacate(version, device):
-                version.source.store.vacate(device)
-                workers.count_weights(version, device)
-            case actions.Promote(version):
-                clients.tell(clients.owner, protocol.Promoted(version.source.preload), version.source.files)
-            case actions.Retire(version):
-                version.source.close()
-            case actions.Emit():
-                self._emit(action)
-            case actions.Forget(worker):
-                workers.forget(worker)
-
-    def _resolve(self, peer: Peer, id: int, problem: Problem | None) -> None:
-        answer = (
-            protocol.Answer(id, None, None) if problem is None else protocol.Failed(id, None, problem, False)
-        )
-        self._clients.tell(peer, answer)
-
-    def _emit(self, action: actions.Emit) -> None:
-        name, details, request = self._plan.name, action.details, action.request
-        if action.worker is not None:
-            details = {"pid": action.worker.process.pid, **details}
-        if request is not None and request.method:
-            name = f"{name}.{request.method}"
-        note = self._clients.note_event(action.kind, action.device, name, action.reason, details)
-        if request is not None:
-            self._clients.tell(request.client.peer, note)
-        else:
-            self._clients.announce(note)
-
-
-def _send(sends: dict[Worker, list[Request]]) -> None:
-    for worker, requests in sends.items():
-        if worker.process is not None:
-            worker.process.assignments.send(requests)
-    sends.clear()
+def _reap(supervisor: Supervisor, signals: int) -> None:
+    os.read(signals, 4096)
+    with contextlib.suppress(ChildProcessError):
+        while (found := os.waitpid(-1, os.WNOHANG))[0]:
+            supervisor.workers.note_exit(found[0], os.waitstatus_to_exitcode(found[1]))
+            supervisor.act()

@@ -9,6 +9,7 @@ from oakum.service import board, processes, protocol
 from oakum.service.logs import Output
 from oakum.service.scheduling.state import Notice, Progress, Worker
 from oakum.service.stderr import Tail
+from oakum.service.supervisor import stacks
 from oakum.service.supervisor.assignments import Assignments, PageRows
 from oakum.service.supervisor.loop import Loop, WatchedChannel
 from oakum.service.transport.channel import File, pair
@@ -48,8 +49,10 @@ class WorkerProcess:
         """0 until it has been forked."""
         return self.board[board.PID]
 
-    def progress(self) -> Progress:
-        return Progress(self.assignments.progress(), self.quote())
+    def progress(self, now: float) -> Progress:
+        started = self.assignments.progress()
+        is_late = any(deadline <= now for deadline, _ in started.values()) and not self.board[board.UNWANTED]
+        return Progress(started, (stacks.ask(self.pid, self.board) if is_late else "") + self.quote())
 
     def notify(self, notice: Notice) -> None:
         for cell, value in enumerate(notice, board.ALLOWANCE):

@@ -2,10 +2,11 @@
 
 import msgspec
 
-from oakum.service import status
-from oakum.service.protocol import Problem
+from oakum.memory.counted import TOTAL
+from oakum.service import ledgers, processes, status
+from oakum.service.protocol import CPU, Problem
 from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import State
+from oakum.service.scheduling.state import State, Worker
 
 _COUNTS = {
     "restart": status.RESTARTS,
@@ -26,6 +27,7 @@ class Reporter:
     ) -> None:
         self.page, self._scheduler = page, scheduler
         self._summary = msgspec.structs.replace(page.summary(), devices=devices, cards=cards)
+        self._memory: dict[Worker, tuple[int, int | None]] = {}
 
     def note_fault(self, kind: str, problem: Problem) -> None:
         self.page.cells[status.FAULTS] += 1
@@ -41,12 +43,18 @@ class Reporter:
         if event in _COUNTS:
             self.page.cells[_COUNTS[event]] += 1
 
+    def forget_memory(self) -> None:
+        """Workers' memory is read again at the next ``publish``."""
+        self._memory.clear()
+
     def publish(self) -> None:
         summary, versions = self._summary, self._scheduler.versions
         summary.state, summary.ok, summary.reason = self._scheduler.state()
         summary.is_settled, summary.version = versions.is_settled, versions.current.number
         summary.methods = versions.current.methods
-        ready = (each for each in versions.current.workers if each.state in (State.active, State.standby))
+        ready = [each for each in versions.current.workers if each.state in (State.active, State.standby)]
+        self._memory = {worker: self._memory.get(worker) or _measure(worker) for worker in ready}
+        summary.worker_memory = list(self._memory.values())
         summary.workers = [(worker.process.pid, worker.device, worker.state.value) for worker in ready]
         summary.pids = [worker.process.pid for worker in versions.workers() if worker.process]
         summary.memory = {
@@ -54,3 +62,10 @@ class Reporter:
             for device, pool in versions.current.pools.items()
         }
         self.page.publish(summary)
+
+
+def _measure(worker: Worker) -> tuple[int, int | None]:
+    pid = worker.process.pid
+    ledger = None if worker.device == CPU else ledgers.find(pid)
+    on_gpu = sum(size for _, holder, _, size, _ in ledgers.read(ledger) if holder == TOTAL)
+    return processes.own_memory(pid), on_gpu if ledger or worker.device == CPU else None

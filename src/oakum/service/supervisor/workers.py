@@ -13,7 +13,7 @@ from oakum.service.logs import Output
 from oakum.service.protocol import Block, Plan, Problem
 from oakum.service.scheduling.actions import Emit
 from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import Notice, Request, Worker
+from oakum.service.scheduling.state import Notice, Request, Worker, id_of
 from oakum.service.scheduling.versions import Version
 from oakum.service.supervisor.assignments import PageRows
 from oakum.service.supervisor.clients import Clients, Peer
@@ -29,6 +29,8 @@ _MOST_UNSENT = 128
 
 
 class Workers:
+    process_kind = WorkerProcess
+
     def __init__(
         self,
         loop: Loop,
@@ -72,7 +74,7 @@ class Workers:
     def start(self, worker: Worker) -> None:
         pool = worker.pool
         try:
-            process = WorkerProcess(
+            process = self.process_kind(
                 self._loop, worker, self._rows, partial(self._listen, worker), self._relay
             )
             worker.process = process
@@ -98,7 +100,7 @@ class Workers:
             reply, peer = self._replies.pop(request), request.client.peer
             clients.count(request, device, reply.error.kind if reply.error else None, batch)
             if reply.error is not None:
-                clients.tell(peer, protocol.Raised(request.id, device, reply.error))
+                clients.tell(peer, protocol.Raised(request.id, device, reply.error, id_of(request)))
             else:
                 if type(reply.parcel) is Block:
                     clients.lend(peer, reply.parcel, process.channel)
@@ -231,7 +233,14 @@ class Workers:
         requests, self._batch = list(replies), message.batch
         if message.batch:
             self._page.observe(status.BATCH_SIZES, message.batch)
-        self._scheduler.replied(worker, requests, time.monotonic(), diverted=diverted, kept=message.kept)
+        self._scheduler.replied(
+            worker,
+            requests,
+            time.monotonic(),
+            diverted=diverted,
+            kept=message.kept,
+            is_too_large=message.is_too_large,
+        )
         self._act()
         while replies:  # Nobody was waiting for these.
             if type(block := replies.popitem()[1].parcel) is Block:
@@ -247,7 +256,7 @@ class Workers:
             case protocol.Note():
                 self._reporter.count(message.event)
                 request = process.assignments.find(message.ticket)
-                self._pass_on(process, request.client.peer if request else self._clients.owner, message)
+                self._pass_on(process, request, message)
             case protocol.Yielded(ticket, parcel):
                 request = process.assignments.find(ticket)
                 if request is not None and request.is_heard:
@@ -278,9 +287,10 @@ class Workers:
                     worker, Problem("ContextLost", text, worker.device, error), verdict, started, now
                 )
 
-    def _pass_on(self, process: WorkerProcess, peer: Peer, note: protocol.Note) -> None:
-        if peer.is_stalled(time.monotonic()):
-            peer = self._clients.owner
+    def _pass_on(self, process: WorkerProcess, request: Request | None, note: protocol.Note) -> None:
+        peer = self._clients.owner
+        if request is not None and not request.client.peer.is_stalled(time.monotonic()):
+            peer, note.id = request.client.peer, request.id
         self._clients.tell(peer, note)
         if len(peer.channel.unsent) > _MOST_UNSENT:
             process.channel.read(False)

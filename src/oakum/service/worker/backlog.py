@@ -21,14 +21,19 @@ class Backlog:
         """The batched methods that may run one batch at a time, and have one running."""
         self._runner, self._tickets, self._handlers, self._forget = runner, runner.tickets, handlers, forget
         self._waiting: dict[Request, None] = {}
+        self._has_priorities = False
 
     def take(self) -> tuple[list[Request], Handler | None] | None:
-        """The oldest request that can run, or its batch, started. The handler is for a batch."""
+        """The first request that can run, by priority and then by age, or its batch, started.
+
+        The handler is for a batch.
+        """
         waiting, self.due = self._waiting, math.inf
         while self.arrivals:
             request = self.arrivals.popleft()
             if self._handlers.has_batches:
                 waiting[request] = None
+                self._has_priorities = self._has_priorities or bool(request.priority)
             elif self._tickets.start(request.ticket):
                 return [request], None
             else:
@@ -36,6 +41,8 @@ class Backlog:
         return self._take_waiting() if waiting else None
 
     def _take_waiting(self) -> tuple[list[Request], Handler | None] | None:
+        if self._has_priorities:
+            self._waiting = dict.fromkeys(sorted(self._waiting, key=lambda request: -request.priority))
         waiting = self._waiting
         passed: set[str] = set()
         for request in list(waiting):
@@ -86,7 +93,7 @@ class Backlog:
             return requests
         while requests:
             batch, others, is_full = handler.merger.choose(requests)
-            due = batch[0].order.arrived + handler.merger.batching.max_wait
+            due = min(request.order.arrived for request in batch) + handler.merger.batching.max_wait
             if not is_full and time.monotonic() < due:
                 self.due, requests = min(self.due, due), others
             elif batch := self._start(batch):

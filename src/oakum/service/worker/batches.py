@@ -14,6 +14,7 @@ from oakum.recovery.guard import Guarded, read_arguments_with
 from oakum.recovery.policy import Policy
 from oakum.service.batching import results
 from oakum.service.batching.merging import Merger
+from oakum.service.current import scope
 from oakum.service.worker.request import UNANSWERED, Request
 
 
@@ -34,7 +35,7 @@ def guard_batches(function: Callable[..., Any], merger: Merger, policy: Policy) 
     """The result takes ``unanswered(requests)`` and a ``Trial``, and sets each request's ``entry``."""
 
     def run(requests: Sequence[Request], trial: Trial) -> None:
-        trial.requests = requests
+        scope.get().requests = trial.requests = requests
         args, kwargs = merger.merge([request.take_arguments() for request in requests])
         entries = results.cut(merger.name, function(*args, **kwargs), len(requests), rows_to_send)
         for request, entry in zip(requests, entries, strict=True):

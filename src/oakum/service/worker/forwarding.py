@@ -2,6 +2,7 @@
 
 import codecs
 import ctypes
+import dataclasses
 import faulthandler
 import io
 import os
@@ -9,31 +10,18 @@ import pickle
 import socket
 import sys
 from collections.abc import Sequence
-from contextvars import ContextVar
 from typing import Any
 
 from oakum.core.events import Event, on_event
 from oakum.core.locks import new_lock
 from oakum.service import logs
+from oakum.service.current import OUTSIDE, Scope, scope
 from oakum.service.logs import Log, LogSettings, Output
 from oakum.service.protocol import Note, Record
 from oakum.service.transport.channel import Channel, File
 
 _LINE_BUFFERED = 1
 _LONGEST_LINE = 8192
-
-
-class Speaker:
-    """Whose output it is. Each has its own unfinished line, so that none ends up in another's."""
-
-    def __init__(self, ticket: int) -> None:
-        self.ticket = ticket
-        """0 is the owner."""
-        self.line = bytearray()
-
-
-_OWNER = Speaker(0)
-speaker: ContextVar[Speaker] = ContextVar("oakum.speaker", default=_OWNER)
 
 
 class Forwarder:
@@ -46,6 +34,7 @@ class Forwarder:
         self.is_forked = self.uses_pipes = False
         self._channel = channel
         self._lock = new_lock()
+        self._log_settings: LogSettings | None = None
 
     def install(self, log_settings: LogSettings) -> None:
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
@@ -57,7 +46,14 @@ class Forwarder:
         unbuffered = io.FileIO(2, "w", closefd=False)
         sys.stderr = io.TextIOWrapper(unbuffered, "utf-8", "backslashreplace", write_through=True)
         logs.forward(log_settings, self._log)
-        on_event(self.note)
+        on_event(self.note_event)
+        self._log_settings = log_settings
+
+    def follow_callers(self) -> None:
+        """For a request that has levels of its own. Until one has, logging is left as fast as it was."""
+        if settings := self._log_settings:
+            logs.follow_callers(settings)
+            self._log_settings = None
 
     def stop(self) -> None:
         """From now on output goes through the pipes, which work until the process has gone."""
@@ -68,9 +64,13 @@ class Forwarder:
         self.note(log)
         return not self.is_forked
 
-    def note(self, note: object, own: Speaker | None = None) -> None:
-        event = note.kind if isinstance(note, Event) else None
-        self.tell(Note(pickle.dumps(note), event, (own or speaker.get()).ticket))
+    def note(self, note: object, own: Scope | None = None) -> None:
+        self.tell(Note(pickle.dumps(note), None, (own or scope.get()).ticket))
+
+    def note_event(self, event: Event) -> None:
+        if len(requests := (own := scope.get()).requests) == 1:
+            event = dataclasses.replace(event, request_id=requests[0].id)
+        self.tell(Note(pickle.dumps(event), event.kind, own.ticket))
 
     def tell(self, message: Record, files: Sequence[File] = ()) -> None:
         """Sends to the supervisor, from any thread."""
@@ -83,11 +83,11 @@ class Forwarder:
 
     def flush(self) -> None:
         """This thread's or task's unfinished line, and the owner's."""
-        for each in (speaker.get(), _OWNER):
+        for each in (scope.get(), OUTSIDE):
             if each.line:
                 self.send_line(each)
 
-    def send_line(self, own: Speaker) -> None:
+    def send_line(self, own: Scope) -> None:
         if self.is_forked:
             return
         with self._lock:
@@ -114,11 +114,11 @@ class _Stdout(io.RawIOBase):
     def write(self, data: Any) -> int:
         if self._forwarder.is_forked or self._forwarder.uses_pipes:
             return os.write(1, data)
-        own, data = speaker.get(), bytes(data)
+        own, data = scope.get(), bytes(data)
         own.line.extend(data)
         if b"\n" in data or b"\r" in data or len(own.line) > _LONGEST_LINE:
             self._forwarder.send_line(own)
         return len(data)
 
     def flush(self) -> None:
-        self._forwarder.send_line(speaker.get())
+        self._forwarder.send_line(scope.get())

@@ -4,9 +4,9 @@ import contextlib
 import dataclasses
 import functools
 import inspect
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextvars import ContextVar
-from types import CoroutineType
+from types import CoroutineType, SimpleNamespace
 from typing import Any
 
 from oakum import frameworks
@@ -16,7 +16,8 @@ from oakum.recovery.guard import Guarded, GuardedMethod, read_arguments_with, ta
 from oakum.recovery.policy import Policy
 from oakum.service.batching.decorator import Batched
 from oakum.service.batching.merging import Merger
-from oakum.service.protocol import MOST_AT_ONCE, Rules
+from oakum.service.conversion import signature_of
+from oakum.service.protocol import MOST_AT_ONCE, Imports, Ready, Rules
 from oakum.service.settings import rules_of
 from oakum.service.worker import batches, coroutines
 
@@ -45,6 +46,9 @@ class Handler:
 
 class Handlers:
     def __init__(self, name: str, target: object, policy: Policy) -> None:
+        self._kind = type(target).__name__
+        if isinstance(target, Mapping) and not callable(target) and any(map(callable, target.values())):
+            target = _as_object(target)
         self._name, self._target, self._policy = name, target, policy
         self._made: dict[tuple[str, bool], Handler] = {}
         # Static lookups, since properties may do anything.
@@ -58,8 +62,8 @@ class Handlers:
         }
         if not callable(target) and (not self._methods or _is_data(target)):
             raise TypeError(
-                f"load must return a callable, or an object with methods, not {type(target).__name__}. "
-                "It is given the device, and what it returns is given the requests."
+                f"load must return a callable, or an object with methods, or a mapping of callables, "
+                f"not {self._kind}. It is given the device, and what it returns is given the requests."
             )
         if policy.split:
             self._check_split()
@@ -67,7 +71,10 @@ class Handlers:
         self._batched = {each for each, value in self._all.items() if isinstance(value, Batched)}
         self.has_batches = bool(self._batched)
 
-    def rules(self) -> dict[str, Rules]:
+    def announce(self, footprint: int, limit: int | None, imports: Imports) -> Ready:
+        return Ready(footprint, limit, imports, self._rules())
+
+    def _rules(self) -> dict[str, Rules]:
         """Of each method that is batched, or has a guard of its own. The callable itself is ""."""
         # A group is named after its first method, which is the same in every worker.
         groups, found = dict.fromkeys([self._policy.slots, self._policy.cpu_slots], ""), {}
@@ -108,7 +115,7 @@ class Handlers:
         choices = ", ".join(names[:_MOST_LISTED]) or "none"
         if len(names) > _MOST_LISTED:
             choices += f" and {len(names) - _MOST_LISTED} more"
-        what = f"The {type(target).__name__} that {self._name} returned"
+        what = f"The {self._kind} that {self._name} returned"
         if method:
             way_out = suggest(method, names, f"Its methods are: {choices}.")
             raise AttributeError(f"{what} has no method {method!r}. {way_out}")
@@ -122,7 +129,7 @@ class Handlers:
             if is_stream:
                 raise TypeError(f"{name} is batched, so it cannot stream. Call it, or use .map(items).")
         function, own_policy = take_apart(function)
-        policy, signature = own_policy or self._policy, _signature(function)
+        policy, signature = own_policy or self._policy, signature_of(function)
         if own_policy is None and policy.split:
             policy = dataclasses.replace(policy, split=_batches_of(function, policy.split))
         # The caller decides where and when a request runs, and every result goes to the host.
@@ -158,6 +165,16 @@ class Handlers:
                 raise ValueError(f"split names {name!r}, which is not a parameter of what load returned.")
 
 
+def _as_object(methods: Mapping[Any, Any]) -> object:
+    for name, value in methods.items():
+        if not (isinstance(name, str) and name.isidentifier() and name[0] != "_" and callable(value)):
+            raise TypeError(
+                "Each key of the mapping that load returns must be a method's name, such as 'embed', and "
+                f"each value a callable. It has {name!r:.80}: {type(value).__name__}."
+            )
+    return SimpleNamespace(**methods)
+
+
 def _is_data(value: object) -> bool:
     """It has methods, but it is an answer: the function that gives answers was passed as ``load``."""
     is_plain = type(value).__module__ == "builtins" or isinstance(value, str)
@@ -168,19 +185,8 @@ def _is(kind: Callable[[object], bool], function: object) -> bool:
     return kind(function) or kind(type(function).__call__)
 
 
-def _signature(function: Any) -> inspect.Signature | None:
-    """A model's ``__call__`` often takes anything, and hands it to ``forward``."""
-    try:
-        signature = inspect.signature(function)
-        if list(signature.parameters) == ["args", "kwargs"] and hasattr(function, "forward"):
-            return inspect.signature(function.forward)
-    except ValueError:  # A native function may have none.
-        return None
-    return signature
-
-
 def _batches_of(function: object, split: tuple[str, ...]) -> tuple[str, ...]:
-    signature = _signature(function)
+    signature = signature_of(function)
     return tuple(name for name in split if signature and name in signature.parameters)
 
 

@@ -1,6 +1,7 @@
 """A new worker's first steps, from the fork to its first request."""
 
 import contextvars
+import faulthandler
 import importlib
 import os
 import pickle
@@ -10,11 +11,12 @@ from typing import NoReturn
 
 from oakum.core.classification import Fault, classify, may_hide_out_of_memory
 from oakum.core.errors import ContextLost
+from oakum.core.sizes import format_size
 from oakum.devices.device import device as find_device
 from oakum.frameworks import forking, generators, switches
 from oakum.service import board, errors, processes, weights
 from oakum.service.batching.decorator import lone_call_listeners
-from oakum.service.protocol import Fork, LoadFailed, Mismatch, Ready, to_worker
+from oakum.service.protocol import Fork, LoadFailed, Mismatch, to_worker
 from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
 from oakum.service.transport.channel import Channel, File, Socket
@@ -26,14 +28,19 @@ from oakum.service.worker.handlers import Handlers
 from oakum.service.worker.imports import Recorder
 from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.running import Runner
-from oakum.service.worker.serving import Server
-from oakum.service.worker.threads import ThreadedServer
+from oakum.service.worker.threads import make_server
 from oakum.service.worker.warmup import warm_up
+
+
+class _TooSmall(ValueError):
+    """No worker could ever be within ``max_host_memory``."""
+
 
 # The same code meets these again. Anything else, such as a full card or a missing file, may pass.
 _MISTAKES = (
     ArithmeticError,
     AssertionError,
+    _TooSmall,
     AttributeError,
     ImportError,
     LookupError,
@@ -56,7 +63,9 @@ def run_worker(
     os.dup2(stdout.fd, 1)
     os.dup2(stderr.fd, 2)
     recipe: Recipe = processes.read_sealed(recipe_file)
-    for file in (stdout, stderr, board_file, recipe_file):
+    os.lseek(board_file.fd, board.STACKS_AT, os.SEEK_SET)
+    faulthandler.register(board.STACK_SIGNAL, board_file.detach())
+    for file in (stdout, recipe_file):
         os.close(file.detach())
     sys.argv[:] = recipe.argv
 
@@ -64,7 +73,7 @@ def run_worker(
     channel = Channel(Socket(os.dup(channel_end.detach())), to_worker)
     forwarder = Forwarder(channel)
     forwarder.install(recipe.logs)
-    memory = DeviceMemory(find_device(order.device), cells)
+    memory = DeviceMemory(find_device(order.device), cells, recipe.max_host_memory)
     try:
         try:
             memory.set_up({} if order.is_fallback else recipe.memory)
@@ -73,7 +82,7 @@ def run_worker(
             weights.connect(Socket(store_end.detach()), memory.device, memory.note_shared)
             with recorder:
                 handlers = _load(recipe, memory)
-            ready = Ready(memory.footprint(), memory.limit, recorder.imports(), handlers.rules())
+            ready = handlers.announce(memory.footprint(), memory.limit, recorder.imports())
         except BaseException as error:
             weights.explain(error)
             if memory.is_gpu:
@@ -92,12 +101,11 @@ def run_worker(
             if os.environ.get(name) != value:
                 forwarder.tell(Mismatch(name))
                 sys.exit(1)
-        runner, count = Runner(cells, forwarder, memory, handlers, recipe.queue_bytes), recipe.concurrency
-        server = (
-            Server(channel, runner, handlers)
-            if count == 1
-            else ThreadedServer(channel, runner, handlers, count)
+        runner, count = (
+            Runner(cells, forwarder, memory, handlers, recipe.queue_bytes, stderr.detach()),
+            recipe.concurrency,
         )
+        server = make_server(channel, runner, handlers, count)
         lone_call_listeners.append(batches.warn_of_lone_call)
         forwarder.tell(ready)
         del recipe  # It may hold a whole model.
@@ -116,7 +124,7 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
     load = pickle.loads(recipe.load if memory.is_gpu or recipe.cpu_load is None else recipe.cpu_load)
     if isinstance(load, str):
         load = pkgutil.resolve_name(load)
-    policy, warmup = pickle.loads(recipe.policy), recipe.warmup and pickle.loads(recipe.warmup)
+    policy, warmup = pickle.loads(recipe.policy), pickle.loads(recipe.warmup) if recipe.warmup else None
     # After those imports, which the caller had made before it set these.
     switches.apply(recipe.switches)
     generators.begin_loading(recipe.generators)
@@ -127,8 +135,8 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
         raise
     generators.end_loading()
     handlers = Handlers(recipe.name, target, policy)
-    if isinstance(warmup, tuple):
-        contextvars.copy_context().run(warm_up, handlers, warmup)
+    if warmup is not None:
+        contextvars.copy_context().run(warm_up, handlers, target, warmup)
     if memory.is_gpu and (verdict := find_fault(memory.device._ordinal)):
         raise ContextLost(f"Loading killed the context of {memory.device} ({verdict}).", device=memory.device)
     weights.loaded()
@@ -136,4 +144,9 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
     if memory.is_gpu:
         memory.take_reading(1 << 30)
     memory.ran_out = False
+    if memory.most_on_host and memory.is_too_large():
+        raise _TooSmall(
+            f"max_host_memory is {format_size(memory.most_on_host)}, and a worker that has only just loaded "
+            f"takes {format_size(processes.own_memory(os.getpid()))}. Raise it."
+        )
     return handlers

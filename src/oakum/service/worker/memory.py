@@ -13,7 +13,7 @@ from oakum.memory import caches, counted
 from oakum.memory.install import install
 from oakum.memory.settings import configure
 from oakum.recovery import leftovers
-from oakum.service import ledgers
+from oakum.service import ledgers, processes
 from oakum.service.board import ALLOWANCE, MUST_WAIT, UNSETTLED
 
 # A reading takes some tens of microseconds, so a quick request is judged by one from shortly before it.
@@ -22,8 +22,8 @@ _SMALLEST_LIMIT = 512
 
 
 class DeviceMemory:
-    def __init__(self, device: Device, board: memoryview) -> None:
-        self.device, self._board = device, board
+    def __init__(self, device: Device, board: memoryview, most_on_host: int | None = None) -> None:
+        self.device, self._board, self.most_on_host = device, board, most_on_host
         self.is_gpu = device.type == "cuda"
         self.limit: int | None = None
         self.ran_out = False
@@ -84,6 +84,9 @@ class DeviceMemory:
             configure(self.device._ordinal, {"limit": allowance})
             if self.footprint() > allowance:  # What a cache holds now is meant for another worker.
                 caches.empty_cache(self.device._ordinal)
+
+    def is_too_large(self) -> bool:
+        return self.most_on_host is not None and processes.own_memory(os.getpid()) > self.most_on_host
 
     def footprint(self) -> int:
         """Live and cached bytes. Caches do not shrink, so this is about the most that it has needed."""

@@ -6,7 +6,8 @@ from typing import Any
 
 from oakum.recovery.batches import Arguments
 from oakum.service.batching.merging import Traits
-from oakum.service.protocol import STREAM_WINDOW, Run
+from oakum.service.board import Tickets
+from oakum.service.protocol import STREAM_WINDOW, Run, request_id
 from oakum.service.transport.blocks import too_many_files
 from oakum.service.transport.channel import File
 from oakum.service.transport.inbox import Inbox
@@ -25,11 +26,24 @@ class Request:
     credit: float = STREAM_WINDOW
     """How many items its stream may have sent in all."""
     is_closed = False
+    deadline: float | None = None
 
-    def __init__(self, order: Run, arena: File | None, inbox: Inbox) -> None:
+    def __init__(self, order: Run, arena: File | None, inbox: Inbox, tickets: Tickets) -> None:
+        self._tickets, self.priority = tickets, order.extras.priority if order.extras else 0
         self.order, self.ticket, self._arena, self._inbox = order, order.ticket, arena, inbox
         self.timeout = 0 if order.timeout == math.inf else math.ceil(order.timeout * 1e9)
         """In nanoseconds. 0 is none."""
+
+    @property
+    def id(self) -> str:
+        return request_id(self.order.serial, self.order.extras)
+
+    @property
+    def levels(self) -> dict[str, int] | None:
+        return self.order.extras.levels if self.order.extras else None
+
+    def is_cancelled(self) -> bool:
+        return self._tickets.is_cancelled(self.ticket)
 
     @property
     def names_code(self) -> bool:

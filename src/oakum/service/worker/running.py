@@ -12,15 +12,16 @@ from oakum.core.errors import OutOfMemory
 from oakum.core.events import emit
 from oakum.frameworks.sending import Row
 from oakum.recovery.batches import Arguments
-from oakum.service import errors, weights
+from oakum.service import errors, tracing, weights
 from oakum.service.board import MUST_WAIT, Tickets
+from oakum.service.current import Scope, scope
 from oakum.service.protocol import Block, PackedError, Parcel, Replies, Reply, Yielded
 from oakum.service.stderr import Phases
 from oakum.service.transport.channel import File
 from oakum.service.transport.outbox import Outbox
 from oakum.service.worker import advice, batches, handlers
 from oakum.service.worker.context import ContextWatch
-from oakum.service.worker.forwarding import Forwarder, Speaker, speaker
+from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.memory import DeviceMemory
 from oakum.service.worker.request import UNANSWERED, Request
@@ -44,17 +45,18 @@ class Runner:
         memory: DeviceMemory,
         table: Handlers,
         largest_result: int,
+        stderr: int,
     ) -> None:
         self.outbox, self.tickets = Outbox(replies=True), Tickets(board)
         self.finished_at = 0
         self._board, self._forwarder, self._memory = board, forwarder, memory
         self._handlers, self._largest_result = table, largest_result
         self._watch = ContextWatch(memory.device, board, forwarder)
-        self._phases = Phases(board)
+        self._phases = Phases(board, stderr)
         self._phases.advance()
         # What load set holds for every request, and what a request sets holds for that one alone.
         self._context = contextvars.copy_context()
-        self._running: set[Speaker] = set()
+        self._running: set[Scope] = set()
         self._read_at = 0
 
     def examine(self, request: Request, handler: Handler) -> bool:
@@ -117,13 +119,18 @@ class Runner:
         self._phases.advance()
         self._start_clocks(requests)
         # What a batch of several says may be about any of them, so only the owner hears it.
-        speaker.set(own := Speaker(requests[0].ticket if len(requests) == 1 else 0))
+        scope.set(own := Scope(requests[0].ticket if len(requests) == 1 else 0, requests))
+        if own.ticket and (extras := requests[0].order.extras):
+            if extras.levels:
+                self._forwarder.follow_callers()
+            if extras.trace:
+                tracing.resume(extras.trace)
         self._running.add(own)
         outcome = work(argument)
         if self._forwarder.is_forked:  # The request forked, and its child has returned too.
             os._exit(0)
         self._forwarder.flush()
-        own.ticket = 0
+        own.ticket, own.requests = 0, ()
         self._running.discard(own)
         self._stop_clocks(requests)
         return outcome
@@ -133,7 +140,9 @@ class Runner:
         if replies:
             # Other requests' memory would look as if it had been kept.
             kept = self._memory.kept_memory() if self._memory.ran_out and not self._running else 0
-            self._forwarder.tell(Replies(replies, batch, kept), self._arena() if has_block else ())
+            self._forwarder.tell(
+                Replies(replies, batch, kept, self._memory.is_too_large()), self._arena() if has_block else ()
+            )
         self.finished_at = monotonic_ns()
 
     def _answer(self, request: Request) -> Reply:
@@ -257,7 +266,8 @@ class Runner:
     def _start_clocks(self, requests: list[Request]) -> None:
         for request in requests:
             if request.timeout:
-                self.tickets.set_deadline(request.ticket, monotonic_ns() + request.timeout)
+                self.tickets.set_deadline(request.ticket, deadline := monotonic_ns() + request.timeout)
+                request.deadline = deadline / 1e9
 
     def _stop_clocks(self, requests: list[Request]) -> None:
         for request in requests:

@@ -100,7 +100,7 @@ class Server:
                         else self._arenas.get(block.arena)
                     )
                 arena = arenas[block.arena]
-            request = Request(order, arena, self._inbox)
+            request = Request(order, arena, self._inbox, self._runner.tickets)
             if order.is_stream:
                 self._streams[order.ticket] = request
             self._backlog.arrivals.append(request)

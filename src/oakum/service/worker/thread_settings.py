@@ -9,7 +9,6 @@ from oakum.devices.device import current, use
 
 
 def start_like_this_one(work: Callable[[], object], name: str) -> None:
-    """It is no daemon, since the threads that a request starts inherit that, and exit must wait for them."""
     device, modes = current(), frameworks.thread_modes()
 
     def run() -> None:
@@ -19,4 +18,4 @@ def start_like_this_one(work: Callable[[], object], name: str) -> None:
                 stack.enter_context(enter())
             work()
 
-    threading.Thread(target=run, name=name, daemon=False).start()
+    threading.Thread(target=run, name=name).start()

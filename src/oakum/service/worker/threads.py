@@ -81,3 +81,9 @@ class ThreadedServer(Server):
         if sent >= stream.credit and not stream.is_closed:
             resumed.wait()
         del self._resumptions[stream]
+
+
+def make_server(channel: Channel, runner: Runner, handlers: Handlers, concurrency: int) -> Server:
+    if concurrency == 1:
+        return Server(channel, runner, handlers)
+    return ThreadedServer(channel, runner, handlers, concurrency)

@@ -1,18 +1,29 @@
 """A new worker's first request, which loads the kernels that the next ones need."""
 
 import copy
+import inspect
+import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from oakum.recovery.batches import Arguments
 from oakum.service.batching.merging import Traits
+from oakum.service.current import Scope, scope
 from oakum.service.protocol import MOST_AT_ONCE
 from oakum.service.transport.pickling import dumps
-from oakum.service.worker import batches
+from oakum.service.worker import batches, coroutines
 from oakum.service.worker.handlers import FINISHED, Handler, Handlers, read_arguments
 from oakum.service.worker.request import Request
 
 
-def warm_up(handlers: Handlers, args: tuple[Any, ...]) -> None:
+def warm_up(handlers: Handlers, model: object, args: tuple[Any, ...] | Callable[[Any], object] | str) -> None:
+    """``args`` may be a function of the model instead, or its name."""
+    scope.set(Scope(0, [_Copy((), Traits(0, None, 1))]))
+    if not isinstance(args, tuple):
+        result = (pkgutil.resolve_name(args) if isinstance(args, str) else args)(model)
+        if inspect.iscoroutine(result):
+            coroutines.wait_for(result)
+        return
     handler = handlers.get("", handlers.yields())
     if handler.merger is not None:
         traits = handler.merger.examine(args, {})
@@ -34,9 +45,14 @@ def warm_up(handlers: Handlers, args: tuple[Any, ...]) -> None:
 
 
 class _Copy(Request):
+    id, levels = "warmup", None
+
     def __init__(self, args: tuple[Any, ...], traits: Traits) -> None:
         self._args, self.traits = args, traits
         self.read_arguments()
+
+    def is_cancelled(self) -> bool:
+        return False
 
     def read_arguments(self) -> Arguments:
         self.arguments = self.arguments or (copy.deepcopy(self._args), {})

@@ -83,7 +83,7 @@ class Site:
         status, answer = self._browser().ask("/photos", self._photo)
         if status == 200 and answer != self.answer:
             raise AssertionError(f"The answer changed from {self.answer} to {answer}.")
-        return Outcome(due, time.monotonic(), status, answer.get("error"))
+        return Outcome(due, time.monotonic(), status, answer.get("kind"))
 
 
 def sleep_until(moment):

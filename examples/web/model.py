@@ -1,6 +1,7 @@
 """The model: a photo's sharpness and main colours. Only the workers of `oakum serve` import this."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 import oakum
 
@@ -39,7 +40,7 @@ def load(device):
 
     # Photos of one shape share a batch, of at most 16 megapixels.
     @oakum.batched(max_size=16 << 20, key=lambda pixels: pixels.shape, size=lambda pixels: pixels.size // 3)
-    def describe(pixels):
+    def describe(pixels: list[NDArray[np.uint8]]):
         """Each of ``pixels`` is height x width x 3 bytes."""
         photos = oakum.to(np.stack(pixels))
         grey = photos.mean(axis=3, dtype=xp.float32)

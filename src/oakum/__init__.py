@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from oakum._native import Buffer, allocate
     from oakum.core.classification import Fault, classify
     from oakum.core.errors import (
+        BadRequest,
         Busy,
         ContextLost,
         DeadlineExceeded,
@@ -54,6 +55,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "BadRequest",
     "Buffer",
     "Busy",
     "Client",
@@ -108,8 +110,8 @@ __all__ = [
 _NAMES_BY_MODULE = {
     "_native": "Buffer allocate",
     "core.classification": "Fault classify",
-    "core.errors": "Busy ContextLost DeadlineExceeded InUse NoDevice OakumError OutOfMemory TooLarge "
-    "Unavailable WorkerDied",
+    "core.errors": "BadRequest Busy ContextLost DeadlineExceeded InUse NoDevice OakumError OutOfMemory "
+    "TooLarge Unavailable WorkerDied",
     "core.events": "Event on_event",
     "devices.device": "Device Memory cpu current device empty_cache gpu gpus set_default use",
     "devices.per_device": "per_device",

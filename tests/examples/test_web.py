@@ -12,7 +12,7 @@ import oakum
 from service import models
 from service.common import LONG, pids, quietly
 from serving.common import socket_path
-from support import isolated
+from support import isolated, run_python
 from support.driver import wait_until
 from support.processes import TESTS
 
@@ -44,7 +44,7 @@ def test_photos_are_described_and_every_error_has_its_status():
 
     def post(body):
         status, answer = browser().ask("/photos", body)
-        return status, answer.get("error") or answer.get("colours")
+        return status, answer.get("kind") or answer.get("colours")
 
     def probes():
         return browser().ask("/ready")[0], browser().ask("/live")[0]
@@ -102,6 +102,16 @@ def test_under_load_only_the_request_in_a_killed_worker_fails_and_a_restart_is_o
         outcomes, _ = site.load(1.5, site.restart_server)
         assert {(each.status, each.error) for each in outcomes} == {(200, None), (503, "Unavailable")}
         assert {each.status for each in site.load(0.5, list)[0]} == {200}
+
+
+def test_the_examples_own_test_passes():
+    folder = pathlib.Path(__file__).parents[2] / "examples" / "web"
+    assert (
+        "1 passed"
+        in run_python(
+            ["-m", "pytest", "-q", "-p", "no:cacheprovider", str(folder)], env={"PYTHONPATH": str(folder)}
+        ).stdout
+    )
 
 
 @isolated(on="none", env=ROOT)

@@ -85,7 +85,9 @@ def test_guards_services_events_and_memory_are_reported_in_base_units():
         ("memory_limit_bytes", "cuda:0"): 64 << 20,
     }
     assert {key: found.get(key) for key in expected} == expected
-    assert {name for name, *_ in found if "_seconds_" not in name} == set(prometheus._METRICS)
+    assert {name for name, *_ in found if not name.startswith(tuple(prometheus._HISTOGRAMS))} == set(
+        prometheus._METRICS
+    )
     with raises(TypeError, "guarded functions, services and clients"):
         prometheus.Collector(abs)
     with raises(ValueError, "Two are called 'abs'"):

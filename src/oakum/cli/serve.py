@@ -2,16 +2,28 @@
 
 import json
 import re
+from collections.abc import Callable
 from typing import Annotated, Any
 
 import typer
 
-from oakum.cli.flags import Socket, read_level, read_seconds
+from oakum.cli.flags import read_level, read_seconds
 from oakum.core.errors import OakumError
 
 _TIMES = ("timeout", "load_timeout", "idle", "wait")
-_LISTS = ("devices", "preload", "fallback", "split")
-_OWN = ("load", "socket", "drain_timeout", "metrics_port", "metrics_host", "record", "arg", "log_level")
+_LISTS = ("devices", "preload", "fallback", "split", "expose")
+_OWN = (
+    "load",
+    "socket",
+    "drain_timeout",
+    "metrics_port",
+    "metrics_host",
+    "record",
+    "arg",
+    "log_level",
+    "http",
+)
+_OF_HTTP = ("http_workers", "expose", "name", "max_body", "body_timeout", "no_auth")
 
 
 def _flag(panel: str, metavar: str, text: str) -> Any:
@@ -20,6 +32,10 @@ def _flag(panel: str, metavar: str, text: str) -> Any:
 
 def _service(metavar: str, text: str) -> Any:
     return _flag("Service", metavar, text)
+
+
+def _http(metavar: str, text: str) -> Any:
+    return _flag("HTTP", metavar, text)
 
 
 def _guard(metavar: str, text: str) -> Any:
@@ -33,7 +49,22 @@ def _memory(metavar: str, text: str) -> Any:
 def serve(
     context: typer.Context,
     load: Annotated[str, typer.Argument(metavar="MODULE:LOAD", help="The function that loads the model.")],
-    socket: Socket,
+    socket: Annotated[
+        str | None, typer.Option(metavar="PATH", help="A Unix socket, for oakum.connect.")
+    ] = None,
+    http: Annotated[
+        str | None, _http("[HOST:]PORT", "Serve HTTP there. The host is 127.0.0.1 by default.")
+    ] = None,
+    http_workers: Annotated[int | None, _http("N", "Processes that speak HTTP: 1.")] = None,
+    expose: Annotated[
+        list[str] | None, _http("LIST", "Methods to serve, besides the callable itself.")
+    ] = None,
+    name: Annotated[str | None, _http("NAME", "The model's name under /v2: its module's.")] = None,
+    max_body: Annotated[str | None, _http("SIZE", "The largest body: 64MiB.")] = None,
+    body_timeout: Annotated[str | None, _http("TIME", "How long a body may take to arrive: 30.")] = None,
+    no_auth: Annotated[
+        bool, typer.Option("--no-auth", help="Serve any host with no token.", rich_help_panel="HTTP")
+    ] = False,
     drain_timeout: Annotated[
         str, typer.Option(metavar="TIME", help="How long requests get to finish after SIGTERM.")
     ] = "25",
@@ -79,8 +110,8 @@ def serve(
     large_round_size: Annotated[str | None, _memory("SIZE", "For the naive and round pools.")] = None,
     round_cutoff: Annotated[int | None, _memory("N", "For the round pool.")] = None,
 ) -> None:
-    """Run one Service for other programs, which call it through oakum.connect(PATH)."""
-    from oakum.cli import serving
+    """Run one Service for other programs, which call it over HTTP or through oakum.connect(PATH)."""
+    from oakum.cli import logs, serving
     from oakum.service.address import read_path
 
     flags = {
@@ -91,12 +122,20 @@ def serve(
     metrics = None if metrics_port is None else (metrics_host, metrics_port)
     try:
         patience = read_seconds("drain_timeout", drain_timeout)
-        serving.start_logging(read_level(log_level))
-        options = _options(flags)
+        logs.start(read_level(log_level))
+        of_http = {name: value for name in _OF_HTTP if (value := flags.pop(name, False)) is not False}
+        if http is None and (of_http or socket is None):
+            needs = (
+                f"--{next(iter(of_http)).replace('_', '-')} needs" if of_http else "Give it --socket PATH, or"
+            )
+            raise ValueError(f"{needs} --http PORT.")
+        path, options = None if socket is None else read_path(socket), _options(flags)
         loader = _with_arguments(load, arg)
         if "cpu_load" in options:
             options["cpu_load"] = _with_arguments(options["cpu_load"], arg)
-        serving.run(loader, options, read_path(socket), patience, metrics, record)
+        serving.run(
+            loader, options, path, None if http is None else _fronts(http, of_http), patience, metrics, record
+        )
     except (ValueError, OakumError, OSError) as error:
         typer.echo(f"oakum serve: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, ValueError) else 1) from None
@@ -114,6 +153,15 @@ def _options(flags: dict[str, Any]) -> dict[str, Any]:
     if "warmup" in flags:
         options["warmup"] = _arguments(flags["warmup"])
     return options
+
+
+def _fronts(address: str, options: dict[str, Any]) -> Callable[[], Any]:
+    from oakum.cli.fronts import Fronts
+
+    if "body_timeout" in options:
+        options["body_timeout"] = read_seconds("body_timeout", options["body_timeout"])
+    count, no_auth = options.pop("http_workers", 1), options.pop("no_auth", False)
+    return lambda: Fronts(address, count, options, no_auth=no_auth)
 
 
 def _with_arguments(load: str, pairs: list[str] | None) -> Any:

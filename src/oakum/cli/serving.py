@@ -10,13 +10,16 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from oakum.core.errors import OakumError, Unavailable
 from oakum.service.address import Listener
 from oakum.service.client.service import ListeningService, Loader, Service
 from oakum.service.settings import name_of
 from oakum.timeline.recording import Recording
+
+if TYPE_CHECKING:
+    from oakum.cli.fronts import Fronts
 
 _STOPS = {signal.SIGTERM, signal.SIGINT}
 _LOOK_SECONDS = 0.02
@@ -25,20 +28,11 @@ _YEAR = 365 * 86400
 _log = logging.getLogger("oakum.serve")
 
 
-def start_logging(level: int) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s%(of_request)s", level=level)
-    logging.getLogger().handlers[0].addFilter(_name_the_request)
-
-
-def _name_the_request(record: logging.LogRecord) -> bool:
-    record.of_request = f" (request {record.request_id})" if hasattr(record, "request_id") else ""
-    return True
-
-
 def run(
     load: Loader,
     options: dict[str, Any],
-    path: str,
+    path: str | None,
+    make_fronts: Callable[[], "Fronts"] | None,
     drain_timeout: float | None,
     metrics: tuple[str, int] | None,
     record: str | None,
@@ -46,7 +40,8 @@ def run(
     sys.path.insert(0, os.getcwd())  # Where workers look first for the module.
     with contextlib.ExitStack() as stack:
         # Whatever can be refused comes before the model is loaded.
-        listener = stack.enter_context(contextlib.closing(_listen(path)))
+        fronts = stack.enter_context(contextlib.closing(make_fronts())) if make_fronts else None
+        listener = stack.enter_context(contextlib.closing(_listen(path))) if path else None
         server = None
         if metrics is not None:
             from oakum.cli.metrics import MetricsServer
@@ -57,21 +52,26 @@ def run(
             recording.start()
         # Not sooner, since opening a file can wait for ever, and a signal must end that.
         signals = _Signals()
-        service = ListeningService(load, listener.socket, is_recorded=record is not None, **options)
+        service = ListeningService(
+            load, listener.socket if listener else None, is_recorded=record is not None, **options
+        )
         stack.callback(service.close, 0)
         if server is not None:
             server.start(service)
             _log.info("Metrics are at %s", server.url)
-        _log.info("Serving %s at %s, as pid %d.", name_of(load), path, os.getpid())
+        places = " and ".join(filter(None, [path, fronts.url if fronts else None]))
+        _log.info("Serving %s at %s, as pid %d.", name_of(load), places, os.getpid())
 
         _announce(service, service.wait_ready)
-        while not signals.wait(None) & _STOPS:
-            _log.info("Loading the next version.")
-            _announce(service, service.reload)
+        while not (heard := signals.wait(fronts.tend(service) if fronts else None)) & _STOPS:
+            if signal.SIGHUP in heard:
+                _log.info("Loading the next version.")
+                _announce(service, service.reload)
         if server is not None:
             server.close()  # A successor needs the port as well as the socket.
-        listener.close()
-        _drain(service, signals, math.inf if drain_timeout is None else drain_timeout)
+        if listener is not None:
+            listener.close()
+        _drain(service, fronts, signals, math.inf if drain_timeout is None else drain_timeout)
     _log.info("Stopped.")
 
 
@@ -81,7 +81,7 @@ class _Signals:
     def __init__(self) -> None:
         self._pipe, far = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(far, warn_on_full_buffer=False)
-        for number in (*_STOPS, signal.SIGHUP):
+        for number in (*_STOPS, signal.SIGHUP, signal.SIGCHLD):
             signal.signal(number, lambda *_: None)
 
     def wait(self, seconds: float | None) -> set[int]:
@@ -110,10 +110,16 @@ def _announce(service: Service, wait: Callable[[], object]) -> None:
     threading.Thread(target=watch, name="oakum-announce", daemon=True).start()
 
 
-def _drain(service: Service, signals: _Signals, seconds: float) -> None:
+def _drain(service: Service, fronts: "Fronts | None", signals: _Signals, seconds: float) -> None:
     _log.info("Draining. Another signal stops at once.")
-    # With a timeout, so that slow readers of streams get the whole of this one's.
-    closing = threading.Thread(target=service.close, args=[_YEAR], name="oakum-drain", daemon=True)
+
+    def close() -> None:
+        if fronts is not None:  # First, since a request whose body is still arriving has been accepted too.
+            fronts.stop()
+            fronts.wait()
+        service.close(_YEAR)  # With a timeout, so that slow readers of streams get the whole of this one's.
+
+    closing = threading.Thread(target=close, name="oakum-drain", daemon=True)
     closing.start()
     deadline = time.monotonic() + seconds
     while closing.is_alive():

@@ -44,6 +44,10 @@ class Busy(OakumError):
     """No slot, or no room in the queue, came free in time. The call did not run."""
 
 
+class BadRequest(OakumError, ValueError):
+    """A request's arguments do not fit. Over HTTP it is a 400 with this text. A handler may raise it."""
+
+
 class Unavailable(OakumError):
     """Something that the call needs is not there: a library, or a service that has failed or closed."""
 

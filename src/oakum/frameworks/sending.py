@@ -20,6 +20,7 @@ Write = Callable[[memoryview], object]
 Carry = Callable[[int, Write], object]
 
 _LARGEST_ROW = 16 << 10
+_SHARED_DTYPES = ("float32", "float16", "float64", "int64", "int32", "int16", "int8", "uint8", "bool")
 
 
 def reduce_array(value: Any, carry: Carry, reply: bool) -> Any:
@@ -48,6 +49,15 @@ class Row:
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return self._rebuild, (self._data, *self._form)
 
+    def for_numpy(self) -> Any:
+        """The same values, for a process that is not to import PyTorch."""
+        if self._rebuild is _numpy_array:
+            return self
+        shape, _, dtype, _ = self._form
+        if dtype in _SHARED_DTYPES:
+            return Row(self._data, _numpy_array, (shape, dtype, "C"), [])
+        return to_numpy(self._rebuild(self._data, *self._form))
+
     def pickled(self) -> bytes:
         """An array's rows share a template, since their pickles differ only in their own bytes."""
         if not self._template:
@@ -75,11 +85,7 @@ def rows_to_send(array: Any) -> list[Any]:
         )
         copy_bytes(CPU, address_of(data), CPU, array.data_ptr(), len(data))
     else:
-        if CUPY.loaded() and CUPY.owns(array):
-            synchronize(CUPY.place_of(array))
-            array = array.get()
-        elif not (NUMPY.loaded() and NUMPY.owns(array)):
-            array = NUMPY.load().asarray(array)
+        array = _on_host(array)
         is_plain = type(array) is NUMPY.module.ndarray and array.ndim > 1 and not array.dtype.hasobject
         if not (is_plain and 0 < array.nbytes <= _LARGEST_ROW * len(array)):
             return list(array)
@@ -92,6 +98,16 @@ def rows_to_send(array: Any) -> list[Any]:
     return [Row(data[at : at + size], rebuild, form, template) for at in range(0, len(data), size)]
 
 
+def to_numpy(array: Any) -> Any:
+    """A float that NumPy lacks, such as bfloat16, becomes float32."""
+    if TORCH.loaded() and TORCH.owns(array):
+        array = array.detach().cpu()
+        is_rare = array.is_floating_point() and str(array.dtype).removeprefix("torch.") not in _SHARED_DTYPES
+        return (array.float() if is_rare else array).numpy(force=True)
+    array = _on_host(array)
+    return array.astype("float32") if array.dtype.kind == "V" and "float" in array.dtype.name else array
+
+
 def find_quick(module: str, name: str) -> Any:
     """For an unpickler: that function, if it only rebuilds an array and imports nothing. Otherwise None."""
     if module == __name__:
@@ -101,6 +117,13 @@ def find_quick(module: str, name: str) -> Any:
         module.partition(".")[0] == NUMPY.module_name and name in ("scalar", "dtype") and NUMPY.loaded()
     )
     return getattr(sys.modules.get(module), name, None) if is_scalar else None
+
+
+def _on_host(array: Any) -> Any:
+    if CUPY.loaded() and CUPY.owns(array):
+        synchronize(CUPY.place_of(array))
+        return array.get()
+    return NUMPY.load().asanyarray(array)
 
 
 def _short_name(dtype: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import socket
 import stat
 from collections.abc import Iterator
@@ -19,10 +20,10 @@ def read_path(value: object) -> str:
     text = os.fsdecode(value).strip() if isinstance(value, str | bytes | os.PathLike) else ""
     if text.lower().startswith("unix:"):
         text = text[len("unix:") :].removeprefix("//")
-    if not text or "\0" in text or "://" in text:
+    if not text or "\0" in text or "://" in text or re.fullmatch(r"[^/]*:\d+", text):
         raise ValueError(
             f"socket must be the path of a Unix socket, such as /run/model.sock, not {value!r:.80}. "
-            "Requests are pickles, so they never go over a network."
+            "Requests are pickles, so they never go over a network. For that, use `oakum serve --http`."
         )
     path = os.path.abspath(os.path.expanduser(text))
     if (length := len(os.fsencode(path))) > _LONGEST_PATH:

@@ -86,7 +86,7 @@ def array_adapter(kind: Any) -> Adapter | None:
 
 def _readings(value: Any) -> typing.Iterator[Any]:
     """A flag, a form's field and a file may each hold text, a word or JSON. A tensor may hold one value."""
-    yield value
+    yield (sent := value)
     if NUMPY.loaded() and NUMPY.owns(value):
         yield value.tolist()
         with contextlib.suppress(UnicodeDecodeError, AttributeError):
@@ -105,6 +105,8 @@ def _readings(value: Any) -> typing.Iterator[Any]:
         yield _WORDS.get(value.strip().lower(), value.strip())
         with contextlib.suppress(ValueError, RecursionError):
             yield msgspec.json.decode(value)
+    if isinstance(sent, str | bytes):  # A field that could have come several times.
+        yield from ([sent], [value])
 
 
 def _convert(value: Any, kind: Any) -> Any:

@@ -22,6 +22,9 @@ class RemoteTraceback(Exception):
 class RemoteError(errors.OakumError):
     """Stands in for a worker's exception whose class cannot be had in the caller."""
 
+    kind = "RemoteError"
+    """The name of that class."""
+
 
 def containable() -> type[BaseException]:
     """What to catch around the user's code. In the main thread, the rest may be a signal handler's."""
@@ -39,6 +42,7 @@ def unpack(packed: PackedError, request_id: str | None = None, *, may_import: bo
         error = (pickle.Unpickler if may_import else _ImportingNothing)(io.BytesIO(packed.pickled)).load()
     except containable() as obstacle:
         error = RemoteError(packed.summary)
+        error.kind = packed.kind
         error.add_note(f"It could not be raised as itself in this process ({summarize(obstacle)}).")
     # Past __setattr__, since some errors are frozen.
     place = f"In the worker, for request {request_id}" if request_id else "In the worker"
@@ -48,7 +52,7 @@ def unpack(packed: PackedError, request_id: str | None = None, *, may_import: bo
     return error  # type: ignore[no-any-return]
 
 
-def from_problem(problem: Problem, request_id: str | None) -> BaseException:
+def from_problem(problem: Problem, request_id: str | None, *, may_import: bool = True) -> BaseException:
     error: BaseException = RuntimeError(problem.text)
     if problem.kind != "RuntimeError":
         error = getattr(errors, problem.kind)(problem.text, device=problem.device)
@@ -57,7 +61,7 @@ def from_problem(problem: Problem, request_id: str | None) -> BaseException:
         error.add_note(f"The request's id is {request_id}.")
     if problem.cause is not None:
         # Importing a framework for its error class would hold up the standby's answers for seconds.
-        error.__cause__ = unpack(problem.cause, may_import=problem.kind != "ContextLost")
+        error.__cause__ = unpack(problem.cause, may_import=may_import and problem.kind != "ContextLost")
     return error
 
 

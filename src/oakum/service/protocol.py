@@ -12,6 +12,8 @@ import msgspec
 
 CPU = "cpu"
 LONGEST_METHOD = 255
+#: The method that describes others, for a client that cannot import them.
+DESCRIBE = ":describe"
 #: How many items a stream's worker may run ahead of its reader.
 STREAM_WINDOW = 8
 #: The most requests in one batch, and the most ``concurrency``.
@@ -119,6 +121,8 @@ class Extras(Record):
     """The caller's loggers that want more than the workers' levels let through."""
     trace: dict[str, str] | None = None
     """The headers of the caller's trace, such as ``traceparent``."""
+    is_plain: bool = False
+    """Its client knows none of the model's classes, so the worker converts the arguments and the result."""
 
 
 def request_id(serial: int, extras: Extras | None) -> str:
@@ -348,6 +352,8 @@ class Ready(Message):
     limit: int | None
     imports: Imports
     methods: dict[str, Rules]
+    yields: dict[str, bool]
+    """For every method, whether it is a generator."""
 
 
 class Mismatch(Message):

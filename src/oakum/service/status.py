@@ -78,6 +78,8 @@ class Summary(Record):
     memory: dict[str, tuple[int, int | None]] = {}  # noqa: RUF012
     """For each device, the bytes of shared weights that are on it, and the service's limit there."""
     methods: dict[str, Rules] = {}  # noqa: RUF012
+    yields: dict[str, bool] | None = None
+    """As in ``Ready``, once a worker has loaded."""
     last_fault: FaultRecord | None = None
     recent_faults: list[FaultRecord] = []  # noqa: RUF012
     cards: dict[str, tuple[str, int]] | None = None

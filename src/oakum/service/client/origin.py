@@ -72,6 +72,9 @@ class Owner:
         self.page, self._page_file = status.create(self.name, self.page)
         self.page.note_supervisor_died(fault)
 
+    def bequeath(self) -> list[File]:
+        return [File(os.dup(self._forks.fileno())), self._page_file, processes.seal(self.plan)]
+
     def for_fork(self) -> "Parent":
         if self._supervisor is not None:
             self._supervisor.returncode = 0  # It is no child of this process.

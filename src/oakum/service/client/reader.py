@@ -189,6 +189,8 @@ class Reader:
                 self._retry_at = max(self._retry_at, time.monotonic() + _RETRY_SECONDS * is_full)
                 session.held.append(request)
                 return
+        if type(message) is not protocol.Answer and (extras := getattr(request.message, "extras", None)):
+            outcome.may_import = not extras.is_plain
         session.finish(request, outcome)
         if request.receipt is not None:
             with contextlib.suppress(RuntimeError):  # It was released before the request was sent again.

@@ -40,7 +40,7 @@ class Carrier(Protocol):
 class Outcome:
     """An answer, an item or an error. It is unpickled by whoever wants it, so a slow one delays no other."""
 
-    __slots__ = ("__weakref__", "_carrier", "_connection", "_files", "message")
+    __slots__ = ("__weakref__", "_carrier", "_connection", "_files", "may_import", "message")
 
     def __init__(
         self,
@@ -50,6 +50,7 @@ class Outcome:
         files: list[File] | None = None,
     ) -> None:
         self.message, self._carrier, self._connection, self._files = message, carrier, connection, files
+        self.may_import = True
         if connection is not None and type(block := getattr(message, "parcel", None)) is Block:
             # Not __del__, which would run for every outcome, and lose any Ctrl-C that landed in it.
             release = partial(_release, carrier, connection, block)
@@ -63,9 +64,9 @@ class Outcome:
         """Once."""
         message = self.message
         if type(message) is Raised:
-            raise errors.unpack(message.error, message.request_id)
+            raise errors.unpack(message.error, message.request_id, may_import=self.may_import)
         if type(message) is Failed:
-            raise errors.from_problem(message.problem, message.request_id)
+            raise errors.from_problem(message.problem, message.request_id, may_import=self.may_import)
         parcel: Parcel | None = message.parcel
         try:
             if isinstance(parcel, bytes):

@@ -13,9 +13,9 @@ from oakum.service.client.annotations import Loader as Loader
 from oakum.service.client.annotations import Options, P, R, T
 from oakum.service.client.client import Client
 from oakum.service.client.handle import Handle, is_imported_by_a_service
-from oakum.service.client.origin import Owner
+from oakum.service.client.origin import Owner, Parent
 from oakum.service.settings import Settings, name_of, read_settings
-from oakum.service.transport.channel import File
+from oakum.service.transport.channel import File, Socket
 
 #: ``oakum.testing.inline`` puts here what makes a service's origin, from its loader and ``read_settings``.
 substitutes: list[Callable[[Loader, Callable[[Loader], Settings]], Owner]] = []
@@ -178,7 +178,7 @@ class ListeningService(Service[..., Any]):
     """For ``oakum serve``: other programs of this user can connect to it."""
 
     def __init__(
-        self, load: Loader, listener: socket.socket, *, is_recorded: bool = False, **options: Any
+        self, load: Loader, listener: socket.socket | None, *, is_recorded: bool = False, **options: Any
     ) -> None:
         self._listener, self._is_recorded = listener, is_recorded
         super().__init__(load, **options)
@@ -191,3 +191,17 @@ class ListeningService(Service[..., Any]):
             return Owner(settings, listener)
 
         return make
+
+    def bequeath(self) -> list[File]:
+        """What ``adopt`` needs, in a program that this one starts."""
+        return self._handle.start().origin.bequeath()  # type: ignore[union-attr]
+
+
+def adopt(forks: File, page: File, plan: File) -> Client[..., Any]:
+    """The service of the program that started this one, as a fork of that program would have it."""
+    origin = Parent(Socket(forks.detach()), processes.read_sealed(plan), status.Page(page))
+    service: Service[..., Any] = object.__new__(Service)
+    Client.__init__(service, Handle(origin.name, lambda: origin))
+    service._handle.start()
+    service.health()  # It connects.
+    return service

@@ -51,7 +51,7 @@ class Reporter:
         summary, versions = self._summary, self._scheduler.versions
         summary.state, summary.ok, summary.reason = self._scheduler.state()
         summary.is_settled, summary.version = versions.is_settled, versions.current.number
-        summary.methods = versions.current.methods
+        summary.methods, summary.yields = versions.current.methods, versions.current.source.yields
         ready = [each for each in versions.current.workers if each.state in (State.active, State.standby)]
         self._memory = {worker: self._memory.get(worker) or _measure(worker) for worker in ready}
         summary.worker_memory = list(self._memory.values())

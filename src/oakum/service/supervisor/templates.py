@@ -25,6 +25,7 @@ class Source:
         self.files, self.preload = [recipe, code], preload
         self.store, self.is_closed = Store(), False
         self.templates: dict[str, Template] = {}
+        self.yields: dict[str, bool] | None = None
 
     def close(self) -> None:
         for template in self.templates.values():

@@ -268,7 +268,9 @@ class Workers:
                     self._clients.tell(peer, protocol.Item(request.id, worker.device, parcel), files)
                 elif isinstance(parcel, Block):
                     process.channel.tell(protocol.Release(parcel))
-            case protocol.Ready(footprint, limit, imports, methods):
+            case protocol.Ready(footprint, limit, imports, methods, yields):
+                if version.source.yields is None or not worker.pool.is_fallback:
+                    version.source.yields = yields
                 process.drain_pipes()
                 self.template(version, worker.device).learn(imports)
                 scheduler.loaded(worker, footprint, limit, methods, now)

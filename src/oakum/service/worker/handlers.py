@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import inspect
+import itertools
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import CoroutineType, SimpleNamespace
@@ -13,16 +14,18 @@ from oakum import frameworks
 from oakum.core.spelling import suggest
 from oakum.recovery.decorated import Decorated
 from oakum.recovery.guard import Guarded, GuardedMethod, read_arguments_with, take_apart
-from oakum.recovery.policy import Policy
+from oakum.recovery.policy import Policy, read_policy
 from oakum.service.batching.decorator import Batched
 from oakum.service.batching.merging import Merger
 from oakum.service.conversion import signature_of
-from oakum.service.protocol import MOST_AT_ONCE, Imports, Ready, Rules
+from oakum.service.protocol import DESCRIBE, MOST_AT_ONCE, Imports, Ready, Rules
 from oakum.service.settings import rules_of
-from oakum.service.worker import batches, coroutines
+from oakum.service.worker import batches, coroutines, plain
 
 FINISHED = object()
 _MOST_LISTED = 20
+# Their names must fit on the status page.
+_MOST_METHODS = 1000
 
 #: Unpickles the request's arguments, so that each attempt gets them as they were sent.
 read_arguments: ContextVar[Callable[[], Any]] = ContextVar("read_arguments")
@@ -39,6 +42,7 @@ class Handler:
     advance: Callable[[Iterator[Any]], Any]
     policy: Policy
     result_label: str
+    interface: plain.Interface
     merger: Merger | None = None
     is_capped: bool = False
     """It has ``slots``, of which a worker's batches take one."""
@@ -50,6 +54,8 @@ class Handlers:
         if isinstance(target, Mapping) and not callable(target) and any(map(callable, target.values())):
             target = _as_object(target)
         self._name, self._target, self._policy = name, target, policy
+        self.sample: dict[str, Any] = {}
+        """The tensors that the warm-up took and gave."""
         self._made: dict[tuple[str, bool], Handler] = {}
         # Static lookups, since properties may do anything.
         found = ((each, inspect.getattr_static(target, each, None)) for each in dir(target))
@@ -72,7 +78,15 @@ class Handlers:
         self.has_batches = bool(self._batched)
 
     def announce(self, footprint: int, limit: int | None, imports: Imports) -> Ready:
-        return Ready(footprint, limit, imports, self._rules())
+        listed = itertools.islice(sorted(self._all.items()), _MOST_METHODS)
+        yields = {name: _yields(each) or plain.promises_items(each) for name, each in listed}
+        return Ready(footprint, limit, imports, self._rules(), yields)
+
+    def _describe(self, methods: list[str]) -> dict[str, Any]:
+        found = {name: self.get(name, _yields(self._find(name))).interface.describe() for name in methods}
+        if "" in found and self.sample:
+            found[""] |= self.sample
+        return found
 
     def _rules(self) -> dict[str, Rules]:
         """Of each method that is batched, or has a guard of its own. The callable itself is ""."""
@@ -106,6 +120,8 @@ class Handlers:
 
     def _find(self, method: str) -> Any:
         target: Any = self._target
+        if method == DESCRIBE:
+            return Guarded(self._describe, read_policy())
         if not method and callable(target):
             return target.__call__ if isinstance(type(target).__call__, Decorated) else target
         found = getattr(target, method, None) if method else None
@@ -144,18 +160,19 @@ class Handlers:
         )
         if not is_stream and _yields(function):
             raise TypeError(f"{name} yields its results, so call it with .stream(...) or .astream(...).")
+        interface = plain.Interface(function, is_batched=batching is not None)
         function = _named(name, signature, function)
         once = dataclasses.replace(local, cost=None, split=(), retry=False)
         advance = Guarded(_named(name, None, lambda items: next(items, FINISHED)), once)
         if batching is not None:
             merger, is_capped = Merger(name, signature, batching), bool(policy.slots or policy.cpu_slots)
             run = batches.guard_batches(function, merger, local)
-            return Handler(name, run, advance, policy, f"The result of {name}", merger, is_capped)
+            return Handler(name, run, advance, policy, f"The result of {name}", interface, merger, is_capped)
         if is_stream:
             function, local = _starter(name, function), dataclasses.replace(local, split=())
         run = Guarded(function, local)
         read_arguments_with(run, lambda: read_arguments.get()())
-        return Handler(name, run, advance, policy, f"The result of {name}")
+        return Handler(name, run, advance, policy, f"The result of {name}", interface)
 
     def _check_split(self) -> None:
         names = [*self._methods, ""] if callable(self._target) else self._methods

@@ -2,6 +2,7 @@
 
 import math
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 from oakum.recovery.batches import Arguments
@@ -25,11 +26,16 @@ class Request:
     """As they were sent, if they have been read and not used."""
     credit: float = STREAM_WINDOW
     """How many items its stream may have sent in all."""
-    is_closed = False
+    fit: Callable[[Any, Any], Arguments] | None = None
+    """Converts plain arguments."""
+    is_closed = is_plain = False
+    priority = 0
     deadline: float | None = None
 
     def __init__(self, order: Run, arena: File | None, inbox: Inbox, tickets: Tickets) -> None:
-        self._tickets, self.priority = tickets, order.extras.priority if order.extras else 0
+        self._tickets = tickets
+        if extras := order.extras:
+            self.priority, self.is_plain = extras.priority, extras.is_plain
         self.order, self.ticket, self._arena, self._inbox = order, order.ticket, arena, inbox
         self.timeout = 0 if order.timeout == math.inf else math.ceil(order.timeout * 1e9)
         """In nanoseconds. 0 is none."""
@@ -48,7 +54,9 @@ class Request:
     @property
     def names_code(self) -> bool:
         """False if its arguments are certainly plain data."""
-        return type(parcel := self.order.parcel) is not bytes or pickle.STACK_GLOBAL in parcel
+        return (
+            type(parcel := self.order.parcel) is not bytes or self.is_plain or pickle.STACK_GLOBAL in parcel
+        )
 
     def read_arguments(self) -> Arguments:
         """For code that only looks at them."""
@@ -59,6 +67,8 @@ class Request:
                 raise too_many_files("The worker, for large arguments,")
             else:
                 self.arguments = self._inbox.borrow(parcel, self._arena, "The request's arguments", self)
+            if self.fit is not None:
+                self.arguments = self.fit(*self.arguments)
         return self.arguments
 
     def take_arguments(self) -> Arguments:

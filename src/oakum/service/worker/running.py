@@ -19,7 +19,7 @@ from oakum.service.protocol import Block, PackedError, Parcel, Replies, Reply, Y
 from oakum.service.stderr import Phases
 from oakum.service.transport.channel import File
 from oakum.service.transport.outbox import Outbox
-from oakum.service.worker import advice, batches, handlers
+from oakum.service.worker import advice, batches, handlers, plain
 from oakum.service.worker.context import ContextWatch
 from oakum.service.worker.forwarding import Forwarder
 from oakum.service.worker.handlers import Handler, Handlers
@@ -70,6 +70,7 @@ class Runner:
         if request.timeout:
             self._start_clocks([request])
         try:
+            request.fit = handler.interface.fit if request.is_plain else None
             context = self._context.copy()
             args, kwargs = context.run(request.read_arguments)
             request.traits = context.run(handler.merger.examine, args, kwargs)
@@ -151,11 +152,13 @@ class Runner:
             if request.entry is not UNANSWERED:
                 raise request.entry
             handler = self._handlers.get(order.method, order.is_stream)
+            if request.is_plain:
+                request.fit = handler.interface.fit
             handlers.read_arguments.set(request.take_arguments)
             result = self._call([request], handler, request.take_arguments)
             if not order.is_stream:
                 self._watch.check()
-                return Reply(request.ticket, self._pack(handler, result))
+                return Reply(request.ticket, self._pack(request, handler, result))
             has_yielded = True
             self._stream(request, handler, *result)
             return Reply(request.ticket)
@@ -192,14 +195,12 @@ class Runner:
         self, handler: Handler, failures: dict[int, Any], request: Request, entry: object
     ) -> Reply:
         """``failures`` remembers each error that has been packed, since a whole batch may have the same."""
-        if type(entry) is Row and len(parcel := entry.pickled()) <= self._largest_result:
-            return Reply(request.ticket, parcel)
         if isinstance(entry, BaseException):
             if id(entry) not in failures:
                 failures[id(entry)] = entry, self._failure(entry, handler)
             return Reply(request.ticket, None, *failures[id(entry)][1])
         try:
-            return Reply(request.ticket, self._pack(handler, entry))
+            return Reply(request.ticket, self._pack(request, handler, entry))
         except Exception as error:
             return Reply(request.ticket, None, *self._failure(error, None))
 
@@ -237,7 +238,11 @@ class Runner:
                 memory.take_reading(now)
         return handler.run(*args, **kwargs)
 
-    def _pack(self, handler: Handler, result: object) -> Parcel:
+    def _pack(self, request: Request, handler: Handler, result: object) -> Parcel:
+        if request.is_plain:
+            result = plain.flatten(result)
+        if type(result) is Row and len(parcel := result.pickled()) <= self._largest_result:
+            return parcel
         return self.outbox.pack(result, self._largest_result, handler.result_label)
 
     def _arena(self) -> list[File]:
@@ -248,7 +253,7 @@ class Runner:
         try:
             while item is not handlers.FINISHED:
                 self._watch.check()
-                parcel, sent = self._pack(handler, item), sent + 1
+                parcel, sent = self._pack(request, handler, item), sent + 1
                 self._stop_clocks([request])  # A slow reader is no fault of the worker's.
                 self._forwarder.tell(
                     Yielded(request.ticket, parcel), self._arena() if type(parcel) is Block else ()

@@ -1,9 +1,11 @@
 """A new worker's first request, which loads the kernels that the next ones need."""
 
+import contextlib
 import copy
 import inspect
+import pickle
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from oakum.recovery.batches import Arguments
@@ -11,7 +13,7 @@ from oakum.service.batching.merging import Traits
 from oakum.service.current import Scope, scope
 from oakum.service.protocol import MOST_AT_ONCE
 from oakum.service.transport.pickling import dumps
-from oakum.service.worker import batches, coroutines
+from oakum.service.worker import batches, coroutines, plain
 from oakum.service.worker.handlers import FINISHED, Handler, Handlers, read_arguments
 from oakum.service.worker.request import Request
 
@@ -28,11 +30,11 @@ def warm_up(handlers: Handlers, model: object, args: tuple[Any, ...] | Callable[
     if handler.merger is not None:
         traits = handler.merger.examine(args, {})
         # Libraries choose other kernels for a full batch than for one request.
-        for count in {
-            1: None,
-            max(1, min(int(handler.merger.batching.max_size / traits.size), MOST_AT_ONCE)): None,
-        }:
-            _run_batch(handler, [_Copy(args, traits) for _ in range(count)])
+        full = min(int(handler.merger.batching.max_size / traits.size), MOST_AT_ONCE)
+        result = _run_batch(handler, [_Copy(args, traits)])
+        if full > 1:
+            _run_batch(handler, [_Copy(args, traits) for _ in range(full)])
+        _note_sample(handlers, handler, args, pickle.loads(result))
         return
     read_arguments.set(lambda: (args, {}))
     result = handler.run(*args)
@@ -42,6 +44,15 @@ def warm_up(handlers: Handlers, model: object, args: tuple[Any, ...] | Callable[
             item = handler.advance(items)
     else:
         dumps(result)  # The first copy to the host loads kernels too.
+        _note_sample(handlers, handler, args, result)
+
+
+def _note_sample(handlers: Handlers, handler: Handler, args: tuple[Any, ...], result: Any) -> None:
+    """Only HTTP asks for it, so what cannot be described is no reason to fail."""
+    with contextlib.suppress(Exception):
+        outputs = result if isinstance(result, Mapping) else {"output": result}
+        inputs = dict(zip(handler.interface.parameters, args, strict=False))
+        handlers.sample = {"inputs": plain.tensors_of(inputs), "outputs": plain.tensors_of(outputs)}
 
 
 class _Copy(Request):
@@ -59,8 +70,8 @@ class _Copy(Request):
         return self.arguments
 
 
-def _run_batch(handler: Handler, requests: list[Request]) -> None:
+def _run_batch(handler: Handler, requests: list[Request]) -> bytes:
     handler.run(batches.unanswered(requests), batches.Trial(lambda request, entry: entry))
     if isinstance(entry := requests[0].entry, BaseException):
         raise entry
-    dumps(entry)
+    return dumps(entry)

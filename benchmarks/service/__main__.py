@@ -22,6 +22,8 @@ CPU_ROWS = {
     "growth": ["calls.growth_of_service", "calls.growth_of_process_pool"],
     "scaling": ["scaling.clients", "scaling.queued"],
     "overhead": ["batching.stand_in", "batching.photos_stand_in"],
+    "urgency_overhead": ["urgency.stand_in"],
+    "http_overhead": ["http.stand_in"],
 }
 GPU_ROWS = {
     "standby": ["gpu.new_process", "gpu.standby"],
@@ -29,6 +31,8 @@ GPU_ROWS = {
     "idle": ["gpu.new_process", "gpu.idle"],
     "throughput": ["gpu.throughput"],
     "batching": ["batching.encoder", "batching.photos"],
+    "urgency": ["urgency.encoder"],
+    "http": ["http.encoder"],
     "large": ["gpu.large_model"],
 }
 ROWS = CPU_ROWS | GPU_ROWS

@@ -58,7 +58,7 @@ def load_resnet(device):
 
 def load_stand_in(device):
     """It sleeps for as long as the encoder takes on a GPU, at any size, and its fault is a crash."""
-    table = np.random.default_rng(0).random((VOCABULARY, 384), np.float32)
+    table = oakum.shared_weights(lambda: np.random.default_rng(0).random((VOCABULARY, 384), np.float32))
 
     @oakum.batched(max_size=64)
     def embed(texts):

@@ -47,6 +47,33 @@ def _batching(row, texts, photos):
     return [(row, f"{row.capitalize()}: {title}", *rest) for title, *rest in rows]
 
 
+def _urgency(row):
+    def share(name):
+        return lambda f: f[f"{row}.{name}_per_s"] / f[f"{row}.alone_per_s"]
+
+    def delay(f):
+        return (f[f"{row}.urgent_p99_ms"] - f[f"{row}.lone_ms"]) / f[f"{row}.batch_ms"]
+
+    return [
+        (row, "Added to an urgent request at p99, in batches", delay, "at most", 2),
+        (row, "A bulk job beside them, as a share of it alone", share("beside_urgent"), "at least", 0.85),
+        (row, "With max_requests=1000, the same", share("recycled"), "at least", 0.9),
+    ]
+
+
+def _http(row):
+    def ratio(figure, best):
+        return lambda f: (
+            f[f"{row}.oakum.{figure}"] / best(f[f"{row}.{peer}.{figure}"] for peer in ("mosec", "litserve"))
+        )
+
+    return [
+        (row, "HTTP requests a second, over the better peer's", ratio("per_s", max), "at least", 2),
+        (row, "A lone one's time, over the better peer's", ratio("lone_ms", min), "at most", 1),
+        (row, "Requests that one fault fails", lambda f: f[f"{row}.oakum.failures"], "at most", 1),
+    ]
+
+
 # Row, what is measured, how, and the bound.
 TARGETS = [
     (
@@ -120,6 +147,10 @@ TARGETS = [
     ),
     *_batching("batching", "encoder", "photos"),
     *_batching("overhead", "stand_in", "photos_stand_in"),
+    *_urgency("urgency"),
+    *_urgency("urgency_overhead"),
+    *_http("http"),
+    *_http("http_overhead"),
     (
         "large",
         "16 GB model: failover less one request, ms",

@@ -27,9 +27,14 @@ def check(exchange: Exchange, token: str | None, *, any_host: bool) -> None:
         raise Refusal(403, "Forbidden", "A web page may not call this server, unless it has a token.")
     # A page can point its own name at loopback, and then counts as this server's origin.
     address = (exchange.scope.get("server") or ("",))[0]
-    if not any_host and host and is_loopback(address) and not is_loopback(re.sub(r":\d*$", "", host)):
+    if not any_host and host and is_loopback(address) and not _names_loopback(host):
         text = "Call this server as localhost or 127.0.0.1. Behind a proxy, give it a token or --no-auth."
         raise Refusal(403, "Forbidden", text)
+
+
+@functools.lru_cache(64)
+def _names_loopback(host_and_port: str) -> bool:
+    return is_loopback(re.sub(r":\d*$", "", host_and_port))
 
 
 @functools.lru_cache(64)

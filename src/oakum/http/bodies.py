@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 import numpy
+import orjson
 import python_multipart  # noqa: F401 - Starlette would miss it only at the first form.
 from starlette.datastructures import Headers
 from starlette.formparsers import MultiPartException, MultiPartParser
@@ -68,14 +69,23 @@ def write_json(value: Any) -> bytes:
         body = _encode(value)
     except (TypeError, UnicodeEncodeError) as error:
         raise TypeError(f"The result cannot be written as JSON: {error}.") from None
-    if b"null" in body and not _is_finite(value):  # The encoder writes null for them.
+    # The encoders write null for NaN and infinity.
+    if (type(value) is numpy.ndarray or b"null" in body) and not _is_finite(value):
         text = "The result holds NaN or infinity, which JSON lacks. Binary tensors on /v2 can carry them."
         raise Refusal(500, "NotFinite", text)
     return body
 
 
+def _write_array(array: Any) -> Any:
+    """orjson gives a float32 only the digits that it has, and makes no Python object of it."""
+    is_direct = array.ndim and array.flags.c_contiguous and array.dtype == numpy.float32
+    return (
+        msgspec.Raw(orjson.dumps(array, option=orjson.OPT_SERIALIZE_NUMPY)) if is_direct else array.tolist()
+    )
+
+
 _NESTED = frozenset({list, dict})
-_encode = msgspec.json.Encoder(enc_hook=numpy.ndarray.tolist).encode
+_encode = msgspec.json.Encoder(enc_hook=_write_array).encode
 
 
 def _is_finite(value: Any) -> bool:

@@ -1,8 +1,7 @@
 """One request and its response, in ASGI's terms."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from starlette.types import Receive, Scope, Send
@@ -12,6 +11,8 @@ from oakum.http.errors import JSON, Refusal
 
 # The rest of the body is still to come, and must not be read as the next request.
 _CLOSE = {"connection": "close"}
+# Most requests end sooner, and so need no task that watches for their client's leaving.
+_UNWATCHED_SECONDS = 0.05
 
 
 class Disconnected(Exception):
@@ -36,41 +37,24 @@ class Exchange:
             raise Refusal(415, "UnsupportedEncoding", "Send the body uncompressed.")
         length = self.header(b"content-length")
         pieces, size = [], 0
-        try:
-            async with asyncio.timeout(seconds):
-                while max(size, int(length[:20]) if length.isdecimal() else 0) <= most_bytes:
-                    if (message := await self._receive())["type"] != "http.request":
-                        raise Disconnected
-                    pieces.append(message.get("body", b""))
-                    size += len(pieces[-1])
-                    if not message.get("more_body") and size <= most_bytes:
-                        return b"".join(pieces)
-        except TimeoutError:
-            raise Refusal(408, "SlowBody", f"The body did not arrive within {seconds:g} s.", _CLOSE) from None
+        with _Interruption(seconds, lambda: _too_slow(seconds)):
+            while max(size, int(length[:20]) if length.isdecimal() else 0) <= most_bytes:
+                if (message := await self._receive())["type"] != "http.request":
+                    raise Disconnected
+                pieces.append(message.get("body", b""))
+                size += len(pieces[-1])
+                if not message.get("more_body") and size <= most_bytes:
+                    return b"".join(pieces)
         raise Refusal(413, "TooLarge", f"The body is above {format_size(most_bytes)}.", _CLOSE)
 
-    @contextlib.contextmanager
-    def until_disconnected(self) -> Iterator[None]:
+    def until_disconnected(self) -> "_Interruption":
         """After ``read``. If the client leaves, the block is cancelled and raises ``Disconnected``."""
-        task, has_left = asyncio.current_task(), False
-        assert task is not None
+        return _Interruption(_UNWATCHED_SECONDS, self._await_disconnect)
 
-        async def watch() -> None:
-            nonlocal has_left
-            while (await self._receive())["type"] != "http.disconnect":
-                pass
-            has_left = True
-            task.cancel()
-
-        watcher = asyncio.create_task(watch())
-        try:
-            yield
-        except asyncio.CancelledError:
-            if has_left and not task.uncancel():
-                raise Disconnected from None
-            raise
-        finally:
-            watcher.cancel()
+    async def _await_disconnect(self) -> Exception:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        return Disconnected()
 
     async def respond(
         self, body: bytes, kind: str = JSON, status: int = 200, headers: Mapping[str, str] | None = None
@@ -88,3 +72,40 @@ class Exchange:
 
     async def write(self, body: bytes, *, is_last: bool = False) -> None:
         await self._send({"type": "http.response.body", "body": body, "more_body": not is_last})
+
+
+async def _too_slow(seconds: float | None) -> Exception:
+    return Refusal(408, "SlowBody", f"The body did not arrive within {seconds:g} s.", _CLOSE)
+
+
+class _Interruption:
+    """A block in a task. After so many seconds ``cause`` is awaited, and its error then ends the block."""
+
+    _error: Exception | None = None
+    _watcher: "asyncio.Task[None] | None" = None
+
+    def __init__(self, seconds: float | None, cause: Callable[[], Awaitable[Exception]]) -> None:
+        self._seconds, self._cause = seconds, cause
+
+    def __enter__(self) -> None:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._timer = (
+            None if self._seconds is None else task.get_loop().call_later(self._seconds, self._watch)
+        )
+
+    def __exit__(self, kind: object, *_: object) -> None:
+        for pending in (self._timer, self._watcher):
+            if pending is not None:
+                pending.cancel()
+        self._timer = self._watcher = None
+        if self._error is not None and not self._task.uncancel() and kind is asyncio.CancelledError:
+            raise vars(self).pop("_error") from None
+
+    def _watch(self) -> None:
+        self._watcher = self._task.get_loop().create_task(self._interrupt())
+
+    async def _interrupt(self) -> None:
+        self._error = await self._cause()
+        self._task.cancel()

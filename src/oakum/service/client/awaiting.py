@@ -12,13 +12,20 @@ from oakum.service.client.session import Session
 from oakum.service.protocol import Answer, Submit
 from oakum.service.transport.pickling import load_quickly
 
+# With more requests than this under way, the next can wait for the end of its loop's round.
+_BUSY = 16
+
 
 async def call(session: Session, message: Submit, arguments: object) -> Any:
     request = _AwaitedRequest(session)
     try:
         connection = session.submit(request, message, arguments)
-        if request.inbox.is_in_a_burst and connection is not None and not request.files:
-            request.inbox.sessions.add(session)
+        if (
+            connection is not None
+            and not request.files
+            and (request.inbox.is_in_a_burst or len(connection.requests) > _BUSY)
+        ):
+            request.inbox.send_soon(session)
             session.defer(request)
         else:
             session.send(request, connection)
@@ -39,8 +46,8 @@ class _LoopInbox:
 
     def __init__(self) -> None:
         self.is_in_a_burst = False
-        self.sessions: set[Session] = set()
-        """Those with requests to send when the burst ends."""
+        self._sessions: set[Session] = set()
+        """Those with requests to send."""
         self._done: deque[asyncio.Future[None]] = deque()
         self._is_due = False
 
@@ -55,6 +62,11 @@ class _LoopInbox:
             self._done.clear()
             self._is_due = False
 
+    def send_soon(self, session: Session) -> None:
+        if not (self._sessions or self.is_in_a_burst):
+            asyncio.get_running_loop().call_soon(self._end_burst)
+        self._sessions.add(session)
+
     def _wake_tasks(self) -> None:
         self._is_due = False
         count = len(self._done)
@@ -67,8 +79,8 @@ class _LoopInbox:
 
     def _end_burst(self) -> None:
         self.is_in_a_burst = False
-        while self.sessions:
-            self.sessions.pop().send_deferred()
+        while self._sessions:
+            self._sessions.pop().send_deferred()
 
 
 _inboxes: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _LoopInbox] = weakref.WeakKeyDictionary()

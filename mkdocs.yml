@@ -58,7 +58,9 @@ nav:
       - any-program.md
   - Topics:
       - shared-weights.md
+      - Priorities, ids and logs: requests.md
       - production.md
+      - http.md
       - ray.md
       - devices.md
       - memory.md

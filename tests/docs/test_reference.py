@@ -15,6 +15,7 @@ from oakum.testing.launch import DRIVERS
 
 PUBLIC_MODULES = {
     "oakum": "__init__.py",
+    "oakum.http": "http/__init__.py",
     "oakum.testing": "testing/__init__.py",
     "oakum.testing.launch": "testing/launch.py",
     "oakum.testing.simulator": "testing/simulator.py",

@@ -105,7 +105,7 @@ def test_no_block_escapes_its_test():
         own = [block for block in BLOCKS if block.page == page]
         fences = re.findall(r"^\s*(?:```|~~~)", manual.text(page), re.MULTILINE)
         assert len(fences) == 2 * len(own), f"{page} has a block that is indented or not closed."
-    used = {file for block in PROGRAMS for file in block.files}
+    used = {file for block in BLOCKS if block.is_program for file in block.files}
     for block in BLOCKS:
         assert block.language not in ("", "py", "pycon", "bash", "shell", "console"), (
             f"Mark {block} as python or sh, or as text if it is no program."

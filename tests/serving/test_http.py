@@ -6,6 +6,7 @@ import http.client
 import json
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from docs import manual
 from service.common import LONG, family
 from service.models import Gate, lines
 from serving.common import command, socket_path
@@ -117,6 +119,18 @@ def test_curl_sends_a_text_a_photo_and_a_form_and_reads_a_stream(site):
     assert site.curl("/call/count", "-N", "-F", "most=20") == b"".join(
         b"data: %d\n\n" % it for it in range(20)
     )
+
+
+@pytest.mark.parametrize(("page", "answer"), [("README.md", b"7.0"), ("docs/http.md", b'"HELLO"')])
+def test_the_manuals_two_lines_work(page, answer, tmp_path):
+    blocks = list(manual.blocks(page))
+    model = next(block.code for block in blocks if block.language == "python").partition(
+        "\nwith oakum.Service"
+    )[0]
+    serve, curl = map(shlex.split, next(block.code for block in blocks if block.tested_by).splitlines())
+    (tmp_path / "model.py").write_text(model)
+    with running(tmp_path, *serve[5:7], load=serve[2], env={"PYTHONPATH": str(tmp_path)}) as site:
+        assert site.curl(curl[1].removeprefix(f"localhost:{serve[4]}"), *curl[2:]) == answer
 
 
 def test_annotations_convert_and_check_the_arguments(site):

@@ -15,7 +15,7 @@ import oakum
 import oakum.testing
 from oakum.service.worker import coroutines
 from recovery.common import raises, start
-from service.common import LONG, quietly, tidy
+from service.common import LONG, descriptors, quietly, tidy
 from service.models import Gate, Held, call, each, lines, outcomes, tally, together
 from support import isolated
 from support.driver import wait_until
@@ -198,6 +198,53 @@ def test_map_keeps_workers_busy_behind_a_slow_item_within_a_bound(way, tmp_path)
         assert sorted(itertools.islice(results, 49)) == [(number, number) for number in range(1, 50)]
         gate.open()
         assert list(results) == [(0, 0)]
+
+
+@isolated(on="none")
+@tidy
+def test_large_results_that_wait_behind_a_slow_item_share_a_descriptor(tmp_path):
+    gate = Gate(tmp_path)
+    with oakum.Service(
+        lambda device: lambda item: bytes(50_000) if item else gate.hold(), workers=2
+    ) as service:
+        results = start(list, service.wait_ready(LONG).map(range(300)))
+        wait_until(lambda: service.health().completed == 299)
+        held = sum("oakum-results" in each for each in descriptors())
+        gate.open()
+        assert (held <= 2, len(results.result(LONG))) == (True, 300)
+
+
+@both_ways
+def test_odd_attributes_and_a_dict_with_methods_of_its_own_still_load(way, tmp_path):
+    class Settings:
+        def __call__(self): ...
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+    class Registry(dict):
+        def run(self, name):
+            return self[name](-1)
+
+    def load(device):
+        registry = Registry({"a-b": abs})
+        registry.settings = Settings()
+        return registry
+
+    with oakum.Service(load) as service:
+        assert service.method("run")("a-b") == 1
+
+
+@both_ways
+def test_a_stream_that_raises_a_stop_does_not_look_complete(way, tmp_path):
+    def count():
+        yield 1
+        raise StopAsyncIteration
+
+    async def read(stream):
+        return [item async for item in stream]
+
+    with oakum.Service(call) as service, raises(RuntimeError, "raised StopAsyncIteration"):
+        asyncio.run(read(service.astream(count)))
 
 
 @both_ways

@@ -456,3 +456,13 @@ def test_workers_are_recycled_one_at_a_time_and_a_count_waits_for_the_standby():
     world.reply(standby, is_too_large=True), world.reply(second, is_too_large=True)
     assert [each.state for each in (second, standby)] == [State.active, State.exiting]
     assert world.scheduler.state() == ("ready", True, None)
+
+
+def test_a_service_that_recycles_all_the_time_is_ready_whenever_its_standby_comes():
+    world, client = warm(standby=1, max_requests=1), Client()
+    for _ in range(2):
+        world.reply(world.submit(client).worker)
+    waiter = world.wait_for(client, lambda *key: world.scheduler.await_ready(*key, world.now, restarts=False))
+    world.tick(0.1)
+    world.load(*world.healthy(State.loading))
+    assert world.waiters[waiter] is None

@@ -387,6 +387,7 @@ def test_a_tensor_whose_shape_and_data_disagree_is_refused(site):
         (infer(b"ab", **binary(1 << 39)), "only 2 are left"),
         (infer(b"abc", **binary(2)), "1 bytes that belong to no input"),
         (infer(b"\xff\xff\xff\xff", datatype="BYTES", **binary(4)), "cut short"),
+        (infer(data=[], shape=[30000, 30000, 0]), "it is empty"),
         (infer(data=[1]), "shape has 2 values, and its data 1"),
         (infer(data=[1, 128]), "do not fit INT8"),
         (infer(data=[1, 0.5]), "cannot hold a float"),

@@ -121,6 +121,7 @@ class App:
         with exchange.until_disconnected():
             is_stream = await self._model.find(route)
             args, kwargs = await bodies.read_arguments(body, exchange.header(b"content-type"))
+            extras.is_form = exchange.header(b"content-type").lower().startswith(bodies.FORM)
             view = self._model.view(route, extras)
             if is_stream:
                 await _stream(exchange, view.astream(*args, **kwargs))

@@ -16,13 +16,14 @@ from oakum.core.errors import BadRequest
 from oakum.http.errors import JSON, Refusal
 from oakum.recovery.batches import Arguments
 
+FORM = "multipart/form-data"
 DEEPEST = 64
 MOST_FIELDS = 1000
 
 
 async def read_arguments(body: bytes, content_type: str) -> Arguments:
     kind = content_type.partition(";")[0].strip().lower()
-    if kind == "multipart/form-data":
+    if kind == FORM:
         return (), await _read_form(body, content_type)
     is_json = kind == JSON or kind.endswith("+json")
     if not body and (is_json or not kind):

@@ -11,7 +11,7 @@ import numpy
 from oakum.core.errors import BadRequest
 from oakum.http.bodies import read_json, write_json
 from oakum.http.errors import JSON, Refusal
-from oakum.service.conversion import cast
+from oakum.service.conversion import as_array, cast
 from oakum.service.protocol import MOST_PRIORITY
 
 HEADER_LENGTH = "inference-header-content-length"
@@ -26,6 +26,7 @@ _NUMBERS = {
     **{f"FP{8 * size}": f"<f{size}" for size in (2, 4, 8)},
 }
 _DATATYPES = {dtype: name for name, dtype in _NUMBERS.items()}
+_MOST_EMPTY_ROWS = 1 << 20
 _LENGTH = struct.Struct("<I")
 
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 40)]
@@ -93,6 +94,9 @@ def read(body: bytes, header_length: str) -> tuple[Inference, dict[str, Any]]:
                 raise ValueError("it must have either data or binary_data_size")
             if tensor.datatype not in (*_NUMBERS, "BYTES", "BF16"):
                 raise ValueError(f"there is no datatype {tensor.datatype!r:.20}")
+            # Whatever walks an array's rows would take time and memory for them, though they hold nothing.
+            if 0 in tensor.shape and math.prod(filter(None, tensor.shape)) > _MOST_EMPTY_ROWS:
+                raise ValueError(f"it is empty, and its other sizes multiply to more than {_MOST_EMPTY_ROWS}")
             if size is not None and size > len(rest):
                 raise ValueError(f"it has {size} bytes, and only {len(rest)} are left in the body")
             flat = _from_json(tensor) if size is None else _from_bytes(tensor, rest[:size])
@@ -200,7 +204,7 @@ def _as_tensor(name: str, value: Any) -> Any:
             if objects.size and all(type(each) in (str, bytes) for each in objects.flat):
                 encoded = [each.encode() if type(each) is str else each for each in objects.flat]
                 return _objects(encoded).reshape(objects.shape or (1,))
-            value = numpy.array(value)
+            value = as_array(value)
         except ValueError:  # It is ragged.
             value = numpy.array(None)
     value = value.astype(value.dtype.newbyteorder("<"), copy=False)

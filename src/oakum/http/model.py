@@ -80,7 +80,9 @@ class Model:
         """By route. It asks a worker, once for each version."""
         routes = list(await self.yields())
         if self._described[0] != (version := (self._summary.began, self.version)):
-            view = self._client._view(_method=DESCRIBE, _extras=Extras(priority=MOST_PRIORITY))
+            view = self._client._view(
+                _method=DESCRIBE, _wait=math.inf, _extras=Extras(priority=MOST_PRIORITY)
+            )
             found = await view.acall([self._exposed[route] for route in routes])
             self._described = version, {route: found[self._exposed[route]] for route in routes}
         return self._described[1]

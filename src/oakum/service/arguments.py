@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+from pathlib import Path
 from typing import Any
 
 from oakum.core.spelling import suggest
@@ -30,9 +31,11 @@ class LoaderWithArguments:
             if kind is parameter.empty:
                 kind = type(parameter.default) if type(parameter.default) in (bool, int, float) else str
             try:
-                values[name] = convert(text, kind)
+                value = convert(text, kind, is_text=True)
             except ValueError as error:
                 raise TypeError(f"--arg {name}={text!r:.80} does not fit {self.__name__}: {error}") from None
+            # No shell expands "~" after "=".
+            values[name] = value.expanduser() if isinstance(value, Path) else value
         return load(device, **values)
 
 

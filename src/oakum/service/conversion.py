@@ -1,7 +1,9 @@
 """Makes text, JSON's values and arrays into what an annotation asks for."""
 
 import contextlib
+import dataclasses
 import inspect
+import itertools
 import os
 import sys
 import types
@@ -39,15 +41,16 @@ def signature_of(function: Any) -> inspect.Signature | None:
 
 
 def resolved(annotation: Any, function: Any) -> Any:
-    """One that is text, and names what cannot be found from its module, counts as absent."""
-    if isinstance(annotation, str):
+    """With any text in it looked up. One that names what its module lacks counts as absent."""
+    if annotation is inspect.Parameter.empty:
+        return annotation
+    try:
         body = inspect.unwrap(getattr(function, "func", function))
         home = getattr(body, "__globals__", None) or vars(sys.modules.get(body.__module__, types))
-        try:
-            return eval(annotation, dict(home))
-        except Exception:
-            return inspect.Parameter.empty
-    return annotation
+        holder = types.SimpleNamespace(__annotations__={"it": annotation})
+        return typing.get_type_hints(holder, dict(home), include_extras=True)["it"]
+    except Exception:
+        return inspect.Parameter.empty
 
 
 def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
@@ -57,12 +60,16 @@ def parameters_of(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     }
 
 
-def convert(value: Any, kind: Any) -> Any:
-    """Raises ``ValueError``, with a sentence that is fit for whoever sent the value."""
+def convert(value: Any, kind: Any, *, is_text: bool) -> Any:
+    """Raises ``ValueError``, with a sentence that is fit for whoever sent the value.
+
+    ``is_text`` says that it was typed, as a flag or in a form, where JSON would give bytes in base64.
+    """
     if kind is inspect.Parameter.empty or kind is Any or type(value) is kind:
         return value
     first: Exception | None = None
-    for candidate in _readings(value):
+    is_raw = is_text and _holds_bytes(kind) and str not in members_of(kind)
+    for candidate in itertools.chain(_encoded(value) if is_raw else (), _readings(value)):
         for member in (kind, *members_of(kind)):
             try:
                 return _convert(candidate, member)
@@ -109,10 +116,43 @@ def _readings(value: Any) -> typing.Iterator[Any]:
         yield from ([sent], [value])
 
 
+def _holds_bytes(kind: Any) -> bool:
+    return kind in (bytes, bytearray) or any(map(_holds_bytes, typing.get_args(kind)))
+
+
+def _encoded(value: Any) -> typing.Iterator[Any]:
+    parts = [
+        each.encode() if isinstance(each, str) else each
+        for each in (value if type(value) is list else [value])
+    ]
+    yield from (parts,) if type(value) is list else (parts[0], parts)
+
+
 def _convert(value: Any, kind: Any) -> Any:
     if adapter := array_adapter(kind):
         return _array(value, kind, adapter)
-    return msgspec.convert(value, kind, strict=False, dec_hook=_make)
+    result = msgspec.convert(value, kind, strict=False, dec_hook=_make)
+    _refuse_unknown_fields(value, result)
+    return result
+
+
+def _refuse_unknown_fields(value: Any, result: Any) -> None:
+    """msgspec drops them from a dataclass, so a misspelt one would get its default."""
+    pairs: Any = ()
+    if dataclasses.is_dataclass(result) and type(value) is dict:
+        if unknown := value.keys() - {field.name for field in dataclasses.fields(result)}:
+            raise ValueError(f"{type(result).__name__} has no field {min(unknown)!r}")
+        pairs = ((each, getattr(result, name, None)) for name, each in value.items())
+    elif type(value) is dict and type(result) is dict:
+        pairs = zip(value.values(), result.values(), strict=False)
+    elif (
+        type(value) is list
+        and type(result) in (list, tuple)
+        and not {list, dict}.isdisjoint(map(type, value))
+    ):
+        pairs = zip(value, result, strict=False)
+    for pair in pairs:
+        _refuse_unknown_fields(*pair)
 
 
 def _make(kind: Any, value: Any) -> Any:
@@ -129,14 +169,19 @@ def _make(kind: Any, value: Any) -> Any:
     base = typing.get_origin(kind) or kind
     if isinstance(value, base):
         return value
+    if NUMPY.loaded() and issubclass(base, NUMPY.module.number | NUMPY.module.bool_):
+        return cast(
+            NUMPY.module.asarray(msgspec.convert(value, int | float | bool, strict=False)),
+            NUMPY.module.dtype(base),
+        )[()]
     if isinstance(value, str) and issubclass(base, os.PathLike):
-        return base(os.path.expanduser(value))
+        return base(value)
     raise ValueError(f"A {base.__name__} cannot be made from {type(value).__name__}")
 
 
 def _array(value: Any, kind: Any, adapter: Adapter) -> Any:
     numpy = NUMPY.load()
-    array = numpy.asarray(value)
+    array = as_array(value)
     is_from_json = array is not value
     if array.dtype.kind not in "biuf" and (is_from_json or adapter is TORCH):
         raise ValueError("Expected an array of numbers")
@@ -152,6 +197,18 @@ def _array(value: Any, kind: Any, adapter: Adapter) -> Any:
         if isinstance(dtype, type) and issubclass(dtype, numpy.generic):
             with contextlib.suppress(TypeError):  # An abstract one, such as numpy.floating.
                 return cast(array, numpy.dtype(dtype))
+    return array
+
+
+def as_array(value: Any) -> Any:
+    """NumPy alone would make floats of whole numbers on both sides of 2**63."""
+    numpy = NUMPY.load()
+    array = numpy.asarray(value)
+    is_doubtful = array is not value and array.dtype.kind == "f" and array.size and array.max() >= 2**63
+    if is_doubtful and all(type(each) is int for each in numpy.array(value, object).flat):
+        if array.min() < 0:
+            raise ValueError("No dtype can hold those whole numbers")
+        return numpy.array(value, "uint64")
     return array
 
 

@@ -123,6 +123,8 @@ class Extras(Record):
     """The headers of the caller's trace, such as ``traceparent``."""
     is_plain: bool = False
     """Its client knows none of the model's classes, so the worker converts the arguments and the result."""
+    is_form: bool = False
+    """Its text was never JSON, and so is not base64 where bytes are wanted."""
 
 
 def request_id(serial: int, extras: Extras | None) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import socket
+import weakref
 from typing import Any
 
 from oakum.service import protocol, status
@@ -28,6 +29,16 @@ class Connection(Channel):
         self.borrowed: dict[tuple[int, int], object] = {}
         """By arena and offset, a weak reference to each outcome in a block that has not been read."""
         self._cell = 0
+        self._arenas: dict[int, weakref.ref[File]] = {}
+
+    def share(self, arena: int, file: File) -> File:
+        """One descriptor serves all of a worker's results that are waiting to be read."""
+        if (known := self._arenas.get(arena)) and (first := known()):
+            return first
+        self._arenas = {key: each for key, each in self._arenas.items() if each()} | {
+            arena: weakref.ref(file)
+        }
+        return file
 
     def welcome(self, message: protocol.Welcome, files: list[File] | None) -> None:
         if files:

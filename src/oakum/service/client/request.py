@@ -52,6 +52,7 @@ class Outcome:
         self.message, self._carrier, self._connection, self._files = message, carrier, connection, files
         self.may_import = True
         if connection is not None and type(block := getattr(message, "parcel", None)) is Block:
+            self._files = files and [connection.share(block.arena, files[0])]
             # Not __del__, which would run for every outcome, and lose any Ctrl-C that landed in it.
             release = partial(_release, carrier, connection, block)
             connection.borrowed[block.arena, block.offset] = weakref.ref(self, release)

@@ -125,8 +125,10 @@ class _Reader:
             return _END
         try:
             return outcome.read()
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, StopIteration | StopAsyncIteration):  # It would pass for the stream's end.
+                raise RuntimeError(f"The stream raised {type(error).__name__}.") from error
             raise
 
 

@@ -126,6 +126,8 @@ class Versions:
             len(pool.having(State.active, State.standby)) >= pool.size for pool in self.next.primary
         ):
             self._promote(self.next, now)
+        if any(worker.limit_passed for worker in self.current.workers):
+            self._answer_waiters()  # Under load it may be complete only until the recycling below.
         due = math.inf
         for version in self:
             for device, pool in version.pools.items():

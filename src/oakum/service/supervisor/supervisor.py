@@ -200,6 +200,9 @@ class Supervisor:
                 self._reporter.note_fault(kind, problem)
             case actions.Emit(kind, device, reason, details):
                 self._reporter.note_event(kind, device, reason, details)
+            case actions.Vacate(version, device):  # Before the page says that it is asleep.
+                version.source.store.vacate(device)
+                self.workers.count_weights(version, device)
             case actions.Notify(worker, notice) if worker.process is not None:
                 worker.process.notify(notice)
 
@@ -222,9 +225,6 @@ class Supervisor:
                 worker.process.channel.tell(protocol.Exit(parks))
             case actions.Kill(worker):
                 workers.kill(worker)
-            case actions.Vacate(version, device):
-                version.source.store.vacate(device)
-                workers.count_weights(version, device)
             case actions.Promote(version):
                 clients.tell(clients.owner, protocol.Promoted(version.source.preload), version.source.files)
             case actions.Retire(version):

@@ -1,5 +1,6 @@
 """Puts what ``load`` returned, and its methods, under the guard."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -51,7 +52,7 @@ class Handler:
 class Handlers:
     def __init__(self, name: str, target: object, policy: Policy) -> None:
         self._kind = type(target).__name__
-        if isinstance(target, Mapping) and not callable(target) and any(map(callable, target.values())):
+        if isinstance(target, Mapping) and _is_only_a_mapping(target) and any(map(callable, target.values())):
             target = _as_object(target)
         self._name, self._target, self._policy = name, target, policy
         self.sample: dict[str, Any] = {}
@@ -79,7 +80,7 @@ class Handlers:
 
     def announce(self, footprint: int, limit: int | None, imports: Imports) -> Ready:
         listed = itertools.islice(sorted(self._all.items()), _MOST_METHODS)
-        yields = {name: _yields(each) or plain.promises_items(each) for name, each in listed}
+        yields = {name: _is_known_to_stream(each) for name, each in listed}
         return Ready(footprint, limit, imports, self._rules(), yields)
 
     def _describe(self, methods: list[str]) -> dict[str, Any]:
@@ -182,6 +183,11 @@ class Handlers:
                 raise ValueError(f"split names {name!r}, which is not a parameter of what load returned.")
 
 
+def _is_only_a_mapping(value: object) -> bool:
+    own = {name for name in dir(type(value)) if not name.startswith("_")}
+    return not callable(value) and own <= {*dir(collections.OrderedDict), *dir(collections.defaultdict)}
+
+
 def _as_object(methods: Mapping[Any, Any]) -> object:
     for name, value in methods.items():
         if not (isinstance(name, str) and name.isidentifier() and name[0] != "_" and callable(value)):
@@ -209,6 +215,13 @@ def _batches_of(function: object, split: tuple[str, ...]) -> tuple[str, ...]:
 
 def _yields(function: object) -> bool:
     return _is(inspect.isgeneratorfunction, function) or _is(inspect.isasyncgenfunction, function)
+
+
+def _is_known_to_stream(function: object) -> bool:
+    """Looking at an attribute that is merely callable may raise anything."""
+    with contextlib.suppress(Exception):
+        return _yields(function) or plain.promises_items(function)
+    return False
 
 
 def _named(

@@ -5,8 +5,10 @@ That is None, booleans, numbers, text, bytes, NumPy arrays, lists and dicts.
 
 import collections.abc
 import dataclasses
+import enum
 import functools
 import inspect
+import os
 import typing
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -21,6 +23,13 @@ from oakum.recovery.batches import Arguments
 from oakum.service.conversion import array_adapter, convert, members_of, parameters_of, resolved, signature_of
 
 _SCALARS = frozenset({type(None), bool, int, float, str, bytes})
+_BASES: tuple[tuple[Any, Callable[[Any], Any]], ...] = (
+    (str, lambda text: "".join(text)),
+    (int, int),
+    (float, float),
+    (bytes | bytearray | memoryview, bytes),
+    (os.PathLike, os.fsdecode),
+)
 _ITERATORS = {
     getattr(collections.abc, name) for name in ("Iterator", "Generator", "AsyncIterator", "AsyncGenerator")
 }
@@ -41,12 +50,15 @@ class Interface:
             return found
         return {name: each.replace(annotation=_entry_of(each.annotation)) for name, each in found.items()}
 
-    def fit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def fit(self, arguments: Arguments, is_form: bool) -> Arguments:
         """Raises ``BadRequest``."""
+        args, kwargs = arguments
         values = [*args, *kwargs.values()]
         for at, name, kind in self._find_parameters(len(args), *kwargs):
+            if values[at] is None and self.parameters[name].default is None:
+                continue
             try:
-                values[at] = convert(values[at], kind)
+                values[at] = convert(values[at], kind, is_text=is_form)
             except ValueError as error:
                 raise BadRequest(
                     f"The argument {name} does not fit: {str(error).rstrip('.'):.500}."
@@ -85,9 +97,8 @@ class Interface:
             return []
         try:
             if inspect.ismethod(self._function) and (whole := signature_of(self._function.__func__)):
-                whole.bind(
-                    None, *range(count), **dict.fromkeys(names)
-                )  # A keyword may be named as `self` is.
+                # A keyword may be named as `self` is.
+                whole.bind(None, *range(count), **dict.fromkeys(names))
             bound = signature.bind(*range(count), **{name: at for at, name in enumerate(names, count)})
         except TypeError as error:
             taken = ", ".join(signature.parameters) or "none"
@@ -110,10 +121,7 @@ def result_of(function: Any) -> Any:
 
 def promises_items(function: Any) -> bool:
     """Whether its annotation says that it returns an iterator."""
-    result = getattr(function, "__annotations__", {}).get("return")
-    return (
-        result is not None and (typing.get_origin(found := resolved(result, function)) or found) in _ITERATORS
-    )
+    return (typing.get_origin(result := result_of(function)) or result) in _ITERATORS
 
 
 def flatten(value: Any) -> Any:
@@ -130,9 +138,18 @@ def flatten(value: Any) -> Any:
     if adapter_for(value) or (NUMPY.loaded() and isinstance(value, NUMPY.module.generic)):
         array = to_numpy(value)
         is_plain = type(array) is NUMPY.module.ndarray and array.dtype.kind in "biuf"
-        return array if is_plain else flatten(array.tolist())
-    if isinstance(value, bytearray | memoryview):
-        return bytes(value)
+        return (
+            array
+            if is_plain
+            else flatten((array.astype(str) if array.dtype.kind in "Mm" else array).tolist())
+        )
+    if isinstance(value, enum.Enum):
+        return flatten(value.value)
+    for base, strip in _BASES:
+        if isinstance(value, base):
+            return strip(value)
+    if isinstance(value, msgspec.Struct):
+        return flatten(msgspec.structs.asdict(value))
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {field.name: flatten(getattr(value, field.name)) for field in dataclasses.fields(value)}
     if hasattr(kind, "model_dump"):
@@ -154,7 +171,8 @@ def tensors_of(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _key(key: Any) -> Any:
-    return key.item() if NUMPY.loaded() and isinstance(key, NUMPY.module.generic) else flatten(key)
+    key = key.item() if NUMPY.loaded() and isinstance(key, NUMPY.module.generic) else flatten(key)
+    return msgspec.json.encode(key).decode() if key is None or type(key) is bool else key
 
 
 def _refuse(value: Any) -> Any:

@@ -26,16 +26,16 @@ class Request:
     """As they were sent, if they have been read and not used."""
     credit: float = STREAM_WINDOW
     """How many items its stream may have sent in all."""
-    fit: Callable[[Any, Any], Arguments] | None = None
+    fit: Callable[[Arguments, bool], Arguments] | None = None
     """Converts plain arguments."""
-    is_closed = is_plain = False
+    is_closed = is_plain = _is_form = False
     priority = 0
     deadline: float | None = None
 
     def __init__(self, order: Run, arena: File | None, inbox: Inbox, tickets: Tickets) -> None:
         self._tickets = tickets
         if extras := order.extras:
-            self.priority, self.is_plain = extras.priority, extras.is_plain
+            self.priority, self.is_plain, self._is_form = extras.priority, extras.is_plain, extras.is_form
         self.order, self.ticket, self._arena, self._inbox = order, order.ticket, arena, inbox
         self.timeout = 0 if order.timeout == math.inf else math.ceil(order.timeout * 1e9)
         """In nanoseconds. 0 is none."""
@@ -68,7 +68,7 @@ class Request:
             else:
                 self.arguments = self._inbox.borrow(parcel, self._arena, "The request's arguments", self)
             if self.fit is not None:
-                self.arguments = self.fit(*self.arguments)
+                self.arguments = self.fit(self.arguments, self._is_form)
         return self.arguments
 
     def take_arguments(self) -> Arguments:

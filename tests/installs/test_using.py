@@ -46,7 +46,7 @@ def test_the_command_explains_itself(installed, command, mention):
 
 
 def test_a_missing_option_is_named(installed):
-    done = installed.run("none", "oakum", "serve", "model:load", check=False, TERM="dumb")
+    done = installed.run("none", "oakum", "status", check=False, TERM="dumb")
     assert (done.returncode, "Missing option '--socket'" in done.stderr) == (2, True), done.stderr
 
 

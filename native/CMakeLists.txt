@@ -1,5 +1,6 @@
 # The core is a shared library of its own, so that C programs and Python use one pool.
-file(GLOB sources CONFIGURE_DEPENDS core/*.cpp driver/*.cpp pool/*.cpp handles/*.cpp sharing/*.cpp api/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+  core/*.cpp driver/*.cpp neighbours/*.cpp pool/*.cpp handles/*.cpp sharing/*.cpp api/*.cpp gate/*.cpp)
 list(FILTER sources EXCLUDE REGEX "/probe.cpp$")
 add_library(oakum SHARED ${sources})
 target_include_directories(oakum PUBLIC . include)

@@ -3,24 +3,13 @@
 #include "api/sleep.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
-#include "driver/description.hpp"
 #include "handles/library.hpp"
 #include "pool/runs.hpp"
 
 namespace oakum {
-namespace {
-
-std::string uuid_of(Context& context) {
-  const DriverVisit visit(context.index);
-  cu::Uuid uuid{};
-  context.check(context.api.DeviceGetUuid(&uuid, context.device), "cuDeviceGetUuid");
-  return uuid_text(uuid);
-}
-
-}  // namespace
 
 GpuMemory::GpuMemory(Gpu& gpu)
-    : meter(uuid_of(gpu.context), gpu.context.total),
+    : meter(gpu.context.uuid, gpu.context.total),
       pool(gpu.context.index, std::make_unique<GpuBackend>(gpu.context, meter), &gpu) {
   pool.keeper = this;
 }
@@ -63,6 +52,11 @@ void GpuMemory::add_peer(int peer) {
   peers_.insert(peer);
   lock.unlock();
   for (Pool* each : pools()) each->add_peer(peer);
+}
+
+bool GpuMemory::has_peers() {
+  const std::lock_guard lock(registry_mutex());
+  return !peers_.empty();
 }
 
 // The two pools peak at different times, so their sum is noted whenever a block spills or somebody asks.

@@ -18,6 +18,7 @@ class GpuMemory final : public Pool::Keeper {
   Pool::Figures figures();
   std::size_t spilled();
   void add_peer(int peer);
+  bool has_peers();
 
   void wake() override;
   std::optional<oakum_block> rescue(std::size_t size, const StreamIdentity& stream) override;

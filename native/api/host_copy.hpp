@@ -8,6 +8,12 @@
 
 namespace oakum {
 
+// Part of a copy between a GPU's addresses and a stretch of host memory.
+struct Piece {
+  Range range;
+  std::size_t offset;
+};
+
 class HostCopy {
  public:
   // Takes the host's memory, and copies nothing yet.
@@ -15,24 +21,22 @@ class HostCopy {
   ~HostCopy();
   HostCopy(const HostCopy&) = delete;
 
-  void save() { transfer(true); }
+  void save();
   // Only what lies in `ranges`, which are in order.
   void restore(const std::vector<Range>& ranges);
+  bool holds(std::uintptr_t address) const;
 
   std::size_t size = 0;
 
  private:
-  struct Piece {
-    Range range;
-    std::size_t offset;
-  };
-
-  void transfer(bool to_host);
-  void transfer_pieces(bool to_host, std::byte* slot, std::atomic<std::size_t>& next);
+  std::byte* start() const;
 
   Pool& pinned_;
   std::vector<Piece> pieces_;
   std::byte* memory_ = nullptr;
 };
+
+// Copies in the same way between `range` and host memory that is the caller's.
+void transfer(Pool& pinned, Range range, std::byte* host, bool to_host);
 
 }  // namespace oakum

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "api/sleep.hpp"
+#include "api/watcher.hpp"
 #include "core/error.hpp"
 
 namespace oakum {
@@ -43,12 +44,15 @@ void make_host_pool() {
 
 void make_gpu_pool(Gpu& gpu) {
   const int index = gpu.context.index;
+  const DriverVisit visit(index);
   std::unique_lock lock(registry_mutex());
   if (existing_pool(index)) return;
   GpuMemory*& memory = gpu_memories[index];
   if (!memory) memory = new GpuMemory(gpu);
   memory->adopt(settings_of(index));
   detail::pools[index + 1] = &memory->pool;
+  lock.unlock();
+  start_watcher();
 }
 
 // Returns whether its cache should now be emptied.
@@ -99,6 +103,8 @@ std::vector<Pool*> pools_of(int device) {
 void configure(int device, const SettingChanges& changes) {
   if (device < OAKUM_ALL_DEVICES) refuse("Unknown device ", device, ".");
   std::vector<Pool*> pools;
+  std::optional<DriverVisit> visit;  // Only spilling is checked with the driver.
+  if (changes.contains("spill") && driver_started()) visit.emplace(device);
   std::unique_lock lock(registry_mutex());  // So that of two changes, the later is adopted last.
   for (Pool* pool : detail::pools) {
     const bool concerned = pool && (device == OAKUM_ALL_DEVICES || device == pool->device);
@@ -132,6 +138,8 @@ std::size_t empty_cache(int device) {
     for (int index = OAKUM_CPU; index < kMaxGpus; ++index) released += empty_cache(index);
     return released;
   }
+  const Inquiry present;
+  const bool is_away = !present && !driver_is_closed();
   // What a dead context holds can never be given back, and that must not stop the other devices' cleaning.
   const auto unless_lost = [&](auto step) {
     try {
@@ -140,8 +148,10 @@ std::size_t empty_cache(int device) {
       if (error.status != OAKUM_CONTEXT_LOST) throw;
     }
   };
-  for (Pool* pool : pools_of(device)) unless_lost([&] { return pool->empty_cache(); });
-  if (Gpu* gpu = Gpu::if_known(device); gpu && !forked_from_driver()) {
+  for (Pool* pool : pools_of(device)) {
+    if (!(pool->gpu && is_away)) unless_lost([&] { return pool->empty_cache(); });
+  }
+  if (Gpu* gpu = Gpu::if_known(device); gpu && !forked_from_driver() && !is_away) {
     unless_lost([&] { return destroy_idle_handles(*gpu); });
   }
   return released;

@@ -3,10 +3,12 @@
 #include <cstdlib>
 #include <utility>
 
+#include "api/watcher.hpp"
 #include "core/error.hpp"
 #include "core/text.hpp"
 #include "driver/description.hpp"
 #include "driver/gpu.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum {
 namespace {
@@ -36,7 +38,7 @@ int first_default() {
 std::optional<Binding> try_bind_thread(int device) {
   if (device == OAKUM_CPU) return Binding{std::exchange(chosen, device), false, nullptr};
   Gpu* gpu = Gpu::if_known(device);
-  if (!gpu) return {};
+  if (!gpu || (obstacles & ~kParked)) return {};
   const DriverVisit visit(device);
   const cu::Context context = gpu->context.handle_if_ready();
   return context ? std::optional(make_current(gpu->context, context)) : std::nullopt;
@@ -45,8 +47,12 @@ std::optional<Binding> try_bind_thread(int device) {
 Binding bind_thread(int device) {
   if (const auto binding = try_bind_thread(device)) return *binding;
   Context& context = Gpu::at(device).context;
-  const DriverVisit visit(device);
-  return make_current(context, context.handle());
+  return with_room_made([&] {
+    const DriverVisit visit(device);
+    const Binding earlier = make_current(context, context.handle());
+    start_watcher();
+    return earlier;
+  });
 }
 
 void restore_thread(const Binding& earlier, bool keep_first) {

@@ -5,18 +5,9 @@
 
 #include <mutex>
 
+#include "core/visits.hpp"
+
 namespace oakum {
-
-// Spans driver or library calls. Exit waits for it to end. It cannot begin later, or in a forked child.
-class DriverVisit {
- public:
-  explicit DriverVisit(int device);
-  ~DriverVisit();
-  DriverVisit(const DriverVisit&) = delete;
-
- private:
-  struct Visitor* visitor_;
-};
 
 // Whether a DriverVisit would be refused.
 bool driver_is_closed();
@@ -31,6 +22,7 @@ void close_driver();
 void note_driver_started();
 
 // For the short sections that look up or create process-wide things. A forked child finds it unlocked.
+// Begin no DriverVisit under it, since whoever moves the GPU's state needs it.
 std::recursive_mutex& registry_mutex();
 
 }  // namespace oakum

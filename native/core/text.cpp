@@ -24,6 +24,18 @@ std::optional<int> unit_shift(std::string_view unit) {
   return 10 * (static_cast<int>(prefix) + 1);
 }
 
+std::optional<double> unit_seconds(std::string_view unit) {
+  constexpr std::pair<std::string_view, double> kSpellings[] = {{" ms msec millisecond milliseconds ", 0.001},
+                                                                {" s sec secs second seconds ", 1},
+                                                                {" m min mins minute minutes ", 60},
+                                                                {" h hr hrs hour hours ", 3600},
+                                                                {" d day days ", 86400}};
+  for (const auto& [words, seconds] : kSpellings) {
+    if (words.find(join(' ', unit, ' ')) != words.npos) return seconds;
+  }
+  return {};
+}
+
 }  // namespace
 
 std::size_t Amount::of(std::size_t total) const {
@@ -101,6 +113,31 @@ std::size_t parse_size(std::string_view name, std::string_view text) {
   if (amount.percent)
     refuse(name, " must be a size such as \"512MiB\", not the percentage ", in_quotes(text), ".");
   return amount.bytes;
+}
+
+double parse_seconds(std::string_view name, std::string_view text) {
+  const std::string clean = tidied(text);
+  std::string_view rest = clean;
+  const auto take = [&](std::string_view letters) {
+    const std::string_view taken = rest.substr(0, rest.find_first_not_of(letters));
+    return rest.remove_prefix(taken.size()), taken;
+  };
+  double sum = 0;
+  do {
+    const bool is_first = rest.size() == clean.size();
+    double number = 0;
+    const auto [end, problem] = std::from_chars(rest.data(), rest.data() + rest.size(), number);
+    const bool has_number = problem == std::errc() && (is_digit(rest[0]) || rest[0] == '.');
+    rest.remove_prefix(end - rest.data());
+    if (has_number && is_first && rest.empty()) return number;
+    take(kSpaces);
+    const std::optional<double> unit = unit_seconds(take("abcdefghijklmnopqrstuvwxyz"));
+    if (!has_number || !unit)
+      refuse(name, " must be a time such as 10, 500ms, 5m or 1h30m, not ", in_quotes(text), ".");
+    sum += number * *unit;
+    take(kSpaces);
+  } while (!rest.empty());
+  return sum;
 }
 
 std::string format_size(std::size_t size) {

@@ -26,6 +26,8 @@ std::string in_quotes(std::string_view text, std::size_t most = 80);
 // `name` is the setting or argument to blame.
 Amount parse_amount(std::string_view name, std::string_view text);
 std::size_t parse_size(std::string_view name, std::string_view text);
+// Such as "10", "500ms", "5 minutes" or "1h30m".
+double parse_seconds(std::string_view name, std::string_view text);
 std::string format_size(std::size_t size);
 
 int parse_device(std::string_view text);

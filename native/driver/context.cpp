@@ -2,6 +2,8 @@
 
 #include "core/error.hpp"
 #include "core/text.hpp"
+#include "driver/description.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum {
 namespace {
@@ -46,6 +48,9 @@ Context::Context(int index_) : api(load_driver()), index(index_) {
   const DriverVisit visit(index);
   check(api.DeviceGet(&device, index), "cuDeviceGet");
   check(api.DeviceTotalMem(&total, device), "cuDeviceTotalMem");
+  cu::Uuid bytes{};
+  check(api.DeviceGetUuid(&bytes, device), "cuDeviceGetUuid");
+  uuid = uuid_text(bytes);
 }
 
 cu::Context Context::handle_if_ready() const {
@@ -64,7 +69,8 @@ cu::Context Context::handle() {
 
 void Context::retain() {
   cu::Context made = nullptr;
-  check(api.DevicePrimaryCtxRetain(&made, device), "cuDevicePrimaryCtxRetain");
+  check(take_memory(*this, 0, [&] { return api.DevicePrimaryCtxRetain(&made, device); }),
+        "cuDevicePrimaryCtxRetain");
   if (retained_) api.DevicePrimaryCtxRelease(device);  // References outlive a reset, and we keep one.
   retained_ = true;
   cu::Api::Id id = 0;
@@ -81,11 +87,13 @@ int Context::attribute(int which) {
 }
 
 bool Context::active() const {
+  const Inquiry present;
+  if (!present && !driver_is_closed()) return was_active_;
   const DriverVisit visit(index);
   unsigned flags = 0;
   int is_active = 0;
   const cu::Result result = api.DevicePrimaryCtxGetState(device, &flags, &is_active);
-  return is_active || is_fatal(result) || (result == cu::kUnknown && handle_);
+  return was_active_ = is_active || is_fatal(result) || (result == cu::kUnknown && handle_);
 }
 
 void Context::throw_if_lost() {
@@ -124,7 +132,7 @@ void Context::raise(cu::Result result, const char* call) {
 }
 
 std::optional<std::string> Context::fault() {
-  if (!fatal_ && active()) {
+  if (const Inquiry present; present && !fatal_ && active()) {
     last_failure = cu::kSuccess;
     try {
       const Scope scope(*this);

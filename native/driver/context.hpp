@@ -38,7 +38,7 @@ class Context {
   cu::Context handle_if_ready() const;
   // Of the GPU. Call inside a DriverVisit.
   int attribute(int which);
-  // Whether the context exists, whoever made it.
+  // Whether the context exists, whoever made it. This and `fault` bring no process back.
   bool active() const;
   // Counts the contexts that this GPU has had. Events, handles and plain blocks die with theirs.
   std::uint64_t generation() const { return generation_; }
@@ -59,6 +59,7 @@ class Context {
   const cu::Api& api;
   const int index;
   cu::Device device = 0;
+  std::string uuid;
   std::size_t total = 0;
   std::atomic<unsigned> alerts{0};
 
@@ -74,6 +75,7 @@ class Context {
   std::atomic<std::uint64_t> generation_{0};
   std::atomic<cu::Result> fatal_{cu::kSuccess};
   std::atomic<int> scopes_{0};
+  mutable std::atomic<bool> was_active_{false};
 };
 
 }  // namespace oakum

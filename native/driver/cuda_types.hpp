@@ -21,6 +21,7 @@ inline constexpr Result kSuccess = 0;
 inline constexpr Result kInvalidValue = 1;
 inline constexpr Result kOutOfMemory = 2;
 inline constexpr Result kNotInitialized = 3;
+inline constexpr Result kDeinitialized = 4;
 inline constexpr Result kStubLibrary = 34;
 inline constexpr Result kDeviceUnavailable = 46;
 inline constexpr Result kNoDevice = 100;
@@ -75,6 +76,11 @@ struct AllocationProperties {
   Location location;
   void* windows_metadata;
   unsigned char flags[8];
+};
+
+struct LockArguments {
+  unsigned milliseconds;
+  unsigned reserved[15];
 };
 
 struct AccessDescription {

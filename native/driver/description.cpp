@@ -16,6 +16,7 @@
 #include "core/process.hpp"
 #include "core/text.hpp"
 #include "driver/driver.hpp"
+#include "gate/stubs.hpp"
 
 namespace oakum {
 namespace {
@@ -29,7 +30,8 @@ const char* json_flag(bool flag) { return flag ? "true" : "false"; }
 DriverDescription without_gpus(bool present, const std::string& error) {
   return {0, join("{\"present\": ", json_flag(present),
                   ", \"error\": ", error.empty() ? "null" : json_text(error),
-                  ", \"version\": 0, \"path\": \"\", \"gpus\": [], \"context_fence\": false}")};
+                  ", \"version\": 0, \"path\": \"\", \"gpus\": [], \"context_fence\": false, "
+                  "\"checkpoints\": false}")};
 }
 
 std::string describe_gpu(const cu::Api& api, int index) {
@@ -58,7 +60,9 @@ std::string describe_gpu(const cu::Api& api, int index) {
               ", \"exportable_memory\": ", json_flag(attribute(cu::kAttributePosixFileDescriptor)), "}");
 }
 
-// Returns what the probe prints, which ends in a null byte unless it has crashed or hung.
+}  // namespace
+
+// Its answer ends in a null byte unless it has crashed or hung.
 std::string run_probe(const char* question) {
   const std::string probe = beside_the_core("oakum-probe");
   const auto cannot = [&](int code) {
@@ -94,6 +98,8 @@ std::string run_probe(const char* question) {
   answer.pop_back();
   return answer;
 }
+
+namespace {
 
 DriverDescription ask_probe() {
   try {
@@ -131,7 +137,8 @@ DriverDescription describe_driver_here() {
     for (int index = 0; index < count; ++index) gpus += join(index ? ", " : "", describe_gpu(api, index));
     return {count, join("{\"present\": true, \"error\": null, \"version\": ", version,
                         ", \"path\": ", json_text(locate_driver_here()), ", \"gpus\": [", gpus,
-                        "], \"context_fence\": ", json_flag(api.CtxRecordEvent), "}")};
+                        "], \"context_fence\": ", json_flag(api.CtxRecordEvent),
+                        ", \"checkpoints\": ", json_flag(api.Checkpoint), "}")};
   } catch (const Error& error) {
     return without_gpus(true, error.what());
   }
@@ -141,7 +148,7 @@ std::string locate_driver_here() {
   void* library = dlopen(kDriverLibrary, RTLD_LAZY);
   if (!library) return "";
   if (!dlsym(library, kLookupFunction)) return kDriverTooOld;
-  return library_holding(dlsym(library, "cuInit"));  // A front has no cuInit of its own.
+  return library_holding(gate::behind(dlsym(library, "cuInit")));  // A front has no cuInit of its own.
 }
 
 std::string locate_driver() {
@@ -149,7 +156,8 @@ std::string locate_driver() {
 }
 
 DriverDescription describe_driver() {
-  return driver_started() || forked_from_driver() ? describe_driver_here() : ask_probe();
+  const Inquiry present;
+  return (present && driver_started()) || forked_from_driver() ? describe_driver_here() : ask_probe();
 }
 
 }  // namespace oakum

@@ -22,6 +22,9 @@ DriverDescription describe_driver_here();
 std::string locate_driver();
 std::string locate_driver_here();
 
+// What oakum-probe answers. Throws OAKUM_UNAVAILABLE if it crashes or hangs.
+std::string run_probe(const char* question);
+
 std::string uuid_text(const cu::Uuid& uuid);
 
 }  // namespace oakum

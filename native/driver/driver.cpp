@@ -8,6 +8,7 @@
 #include "core/paths.hpp"
 #include "core/process.hpp"
 #include "driver/front.hpp"
+#include "gate/stubs.hpp"
 
 namespace oakum {
 namespace {
@@ -22,7 +23,7 @@ template <typename... Parts>
 
 cu::Api look_up_functions(void* library) {
   const auto get_address = reinterpret_cast<cu::Api::Call<const char*, void**, int, std::uint64_t, int*>>(
-      dlsym(library, kLookupFunction));
+      gate::behind(dlsym(library, kLookupFunction)));
   if (!get_address) unusable(kDriverTooOld);
 
   // The version picks a signature, where a name has had several.
@@ -55,7 +56,7 @@ cu::Api look_up_functions(void* library) {
   NEED(DeviceGetAttribute); NEED(DevicePrimaryCtxRetain); NEED(DevicePrimaryCtxRelease);
   NEED(DevicePrimaryCtxReset); NEED(DevicePrimaryCtxGetState);
   NEED(CtxGetCurrent); NEED(CtxPopCurrent); NEED(CtxSetCurrent); NEED(CtxPushCurrent); NEED(CtxGetId);
-  NEED(CtxSynchronize);
+  NEED(CtxGetDevice); NEED(CtxSynchronize);
   NEED(MemGetInfo); NEED(MemAlloc); NEED(MemFree); NEED(MemHostAlloc); NEED(MemFreeHost);
   NEED(MemcpyHtoD); NEED(MemcpyDtoH); NEED(MemcpyHtoDAsync); NEED(MemcpyDtoHAsync); NEED(MemcpyDtoD);
   WANT(MemGetAllocationGranularity); WANT(MemAddressReserve); WANT(MemAddressFree); WANT(MemUnmap);
@@ -71,6 +72,11 @@ cu::Api look_up_functions(void* library) {
   // clang-format on
   need(api.StreamGetCaptureInfo, "cuStreamGetCaptureInfo", 11030);
   find(api.CtxRecordEvent, "cuCtxRecordEvent", 12050);
+  if (find(api.Lock, "cuCheckpointProcessLock", 12080) &&
+      find(api.Restore, "cuCheckpointProcessRestore", 12080) &&
+      find(api.Unlock, "cuCheckpointProcessUnlock", 12080)) {
+    find(api.Checkpoint, "cuCheckpointProcessCheckpoint", 12080);
+  }
   return api;
 }
 

@@ -30,6 +30,7 @@ struct Api {
   Call<Context*> CtxGetCurrent, CtxPopCurrent;
   Call<Context> CtxSetCurrent, CtxPushCurrent;
   Call<Context, Id*> CtxGetId;
+  Call<Device*> CtxGetDevice;
   Call<> CtxSynchronize;
   Call<Context, Event> CtxRecordEvent;  // Null before CUDA 12.5.
 
@@ -70,6 +71,10 @@ struct Api {
   Call<UserObject*, void*, void (*)(void*), unsigned, unsigned> UserObjectCreate;
   Call<UserObject, unsigned> UserObjectRelease;
   Call<Graph, UserObject, unsigned, unsigned> GraphRetainUserObject;
+
+  // Of a process. All are null before CUDA 12.8.
+  Call<int, const LockArguments*> Lock;
+  Call<int, void*> Checkpoint, Restore, Unlock;
 };
 
 }  // namespace cu

@@ -12,7 +12,8 @@ struct Allocation {
   int gpu;
   cu::Context context;  // Null if the memory outlives every context.
   std::shared_ptr<Charge> charge;
-  oakum_block block{};  // Set if it came from the pool.
+  oakum_block block{};           // Set if it came from the pool.
+  std::shared_ptr<void> stay{};  // Set if it keeps the process on the card.
 
   bool is_adopted() const { return block.opaque != nullptr; }
 };

@@ -1,6 +1,9 @@
 #include "front/charge.hpp"
 
+#include <utility>
+
 #include "api/sleep.hpp"
+#include "core/clock.hpp"
 #include "front/caller.hpp"
 #include "front/driver_pools.hpp"
 
@@ -28,6 +31,15 @@ std::shared_ptr<Charge> Charge::attribute(int gpu, std::size_t bytes) {
   const Ledger::Row row = meter.row(calling_library(), true);
   meter.note(row, bytes);
   return std::make_shared<Charge>(meter, row, bytes);
+}
+
+void leave_first_refusal_to_the_caller() {
+  constexpr double kLongestEmptying = 2;
+  thread_local double refused_at = -kLongestEmptying;
+  const std::string& caller = calling_library();
+  if (caller != "torch" && caller != "libc10_cuda" && caller != "cupy" && caller != "cupy_backends") return;
+  if (Retries::are_under_way()) return;
+  if (seconds_now() > std::exchange(refused_at, seconds_now()) + kLongestEmptying) forget_shortage();
 }
 
 }  // namespace oakum::front

@@ -24,11 +24,16 @@ class Charge {
   const std::size_t bytes_;
 };
 
+// PyTorch and CuPy empty their own caches when they are first refused, which is cheaper than any neighbour's
+// leaving, and then ask again.
+void leave_first_refusal_to_the_caller();
+
 // If the card is full, empties the pool's cache and calls again.
 template <typename Call>
-cu::Result with_room(int gpu, Call call) {
-  const cu::Result result = call();
-  return result == cu::kOutOfMemory && Meter::binds_others() && empty_cache(gpu) > 0 ? call() : result;
+cu::Result with_room(int gpu, std::size_t bytes, Call call) {
+  const auto attempt = [&] { return take_memory(Gpu::at(gpu).context, bytes, call); };
+  const cu::Result result = attempt();
+  return result == cu::kOutOfMemory && Meter::binds_others() && empty_cache(gpu) > 0 ? attempt() : result;
 }
 
 }  // namespace oakum::front

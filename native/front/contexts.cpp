@@ -1,4 +1,5 @@
-// Hooks for what happens to contexts: their end, and their access to each other's memory.
+// Hooks for what happens to contexts: their start and end, and their access to each other's memory.
+#include "api/watcher.hpp"
 #include "front/allocations.hpp"
 
 namespace oakum::front {
@@ -17,6 +18,17 @@ void recheck(cu::Device device) {
 }
 
 }  // namespace
+
+cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device device) {
+  const auto call = [&] { return NEXT(cuDevicePrimaryCtxRetain)(context, device); };
+  const auto watched = [&] {
+    if (device < 0 || !driver_started() || device >= start_driver()) return call();
+    const cu::Result result = take_memory(Gpu::at(device).context, 0, call);
+    if (result == cu::kSuccess) start_watcher();
+    return result;
+  };
+  return hooked(watched, call);
+}
 
 cu::Result cuCtxDestroy_v2(cu::Context context) {
   return followed([&] { return NEXT(cuCtxDestroy_v2)(context); }, [&] { forget_context(context); });

@@ -3,8 +3,10 @@
 
 #include <cstdlib>
 
+#include "api/presence.hpp"
 #include "core/notices.hpp"
 #include "front/hooks.hpp"
+#include "gate/stubs.hpp"
 
 namespace oakum::front {
 namespace {
@@ -55,6 +57,7 @@ const Hook kHooks[] = {
     hook("cuIpcGetMemHandle", cuIpcGetMemHandle),
     hook("cuCtxEnablePeerAccess", cuCtxEnablePeerAccess),
     hook("cuCtxDestroy", cuCtxDestroy_v2),
+    hook("cuDevicePrimaryCtxRetain", cuDevicePrimaryCtxRetain),
     hook("cuDevicePrimaryCtxReset", cuDevicePrimaryCtxReset_v2),
     hook("cuDevicePrimaryCtxRelease", cuDevicePrimaryCtxRelease_v2),
     hook("cuStreamBeginCapture", cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz),
@@ -64,7 +67,7 @@ const Hook kHooks[] = {
 
 // A name has other signatures at other versions. So a hook only stands in for the very function that it
 // knows.
-void substitute(const char* name, void** function) {
+void* hook_for(const char* name, void* function) {
   for (const Hook& known : kHooks) {
     if (known.name != name) continue;
     for (const std::uint64_t streams : {kLegacyStreams, kPerThreadStreams}) {
@@ -72,9 +75,14 @@ void substitute(const char* name, void** function) {
       int status = 0;
       void* const replacement = streams == kLegacyStreams ? known.function : known.per_thread_function;
       NEXT(cuGetProcAddress_v2)(name, &real, known.version, streams, &status);
-      if (real && real == *function && replacement) return void(*function = replacement);
+      if (real && real == function && replacement) return replacement;
     }
   }
+  return function;
+}
+
+void substitute(const char* name, void** function) {
+  *function = gate::hand_out(name, hook_for(name, *function));
 }
 
 [[gnu::constructor]] void announce_front() {
@@ -83,6 +91,8 @@ void substitute(const char* name, void** function) {
   raise_front_mode(mode == "adopt"   ? FrontMode::kAdopt
                    : mode == "count" ? FrontMode::kCount
                                      : FrontMode::kInert);
+  // Other programs can only sleep if they import Oakum, which then says so.
+  gate::offer(reinterpret_cast<void*>(next_symbol), mode == "adopt" || idle_setting());
 }
 
 }  // namespace
@@ -91,7 +101,7 @@ void* next_symbol(const char* name) {
   static void* const driver = dlopen(kNextDriver, RTLD_LAZY | RTLD_NOLOAD);
   // A program that links to a function which its driver lacks would not have started without the front.
   constexpr cu::Result (*kNotSupported)() = [] { return cu::kNotSupported; };
-  void* symbol = dlsym(driver, name);
+  void* symbol = gate::behind(dlsym(driver, name));
   return symbol ? symbol : reinterpret_cast<void*>(kNotSupported);
 }
 

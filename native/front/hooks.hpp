@@ -3,6 +3,7 @@
 
 #include "api/pools.hpp"
 #include "core/error.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum::front {
 
@@ -24,8 +25,10 @@ template <typename Body, typename Plain>
 cu::Result hooked(Body body, Plain plain) noexcept {
   try {
     if (driver_is_closed()) return plain();
-    const DriverVisit visit(kNoParticularDevice);
-    return body();
+    return with_room_made([&] {
+      const DriverVisit visit(kNoParticularDevice);
+      return body();
+    });
   } catch (const std::exception& error) {
     return driver_is_closed() ? plain() : explain_failure(error);
   }
@@ -87,6 +90,7 @@ cu::Result cuIpcGetMemHandle(void*, cu::Address);
 
 cu::Result cuCtxEnablePeerAccess(cu::Context, unsigned);
 cu::Result cuCtxDestroy_v2(cu::Context);
+cu::Result cuDevicePrimaryCtxRetain(cu::Context*, cu::Device);
 cu::Result cuDevicePrimaryCtxReset_v2(cu::Device);
 cu::Result cuDevicePrimaryCtxRelease_v2(cu::Device);
 

@@ -1,4 +1,5 @@
 // Hooks for plain, pitched, managed and stream-ordered allocations.
+#include "api/presence.hpp"
 #include "front/adoption.hpp"
 
 namespace oakum::front {
@@ -12,23 +13,33 @@ std::size_t as_the_driver_rounds(std::size_t size) {
 }
 
 template <typename Call>
-cu::Result allocate_plain(cu::Address* address, std::size_t size, bool may_adopt, Call call) {
+cu::Result allocate_plain(cu::Address* address, std::size_t size, bool is_managed, Call call) {
   const auto counted = [&] {
     const std::optional<int> gpu = address && size ? current_gpu() : std::nullopt;
     if (!gpu) return call();
     cu::Context context = nullptr;
     NEXT(cuCtxGetCurrent)(&context);
     // The pool works in the primary context, and another one's work would escape its fences.
-    if (check_primary_context(*gpu) == context && may_adopt && front_mode() == FrontMode::kAdopt) {
+    if (check_primary_context(*gpu) == context && !is_managed && front_mode() == FrontMode::kAdopt) {
       *address = adopt(*gpu, context, size);
       return cu::kSuccess;
     }
     const auto charge = size > Gpu::at(*gpu).context.total && !Meter::binds_others()
                             ? nullptr
                             : Charge::admit(*gpu, as_the_driver_rounds(size));
+    if (!charge && is_managed && !Meter::binds_others())
+      stay_for_good("it has had more managed memory than the card holds");
     if (!charge) return Meter::binds_others() ? cu::kOutOfMemory : call();
-    const cu::Result result = with_room(*gpu, call);
-    if (result == cu::kSuccess) remember({*address, size, *gpu, context, charge});
+    const cu::Result result = with_room(*gpu, as_the_driver_rounds(size), call);
+    if (result == cu::kOutOfMemory) leave_first_refusal_to_the_caller();
+    if (result == cu::kSuccess)
+      remember({*address,
+                size,
+                *gpu,
+                context,
+                charge,
+                {},
+                is_managed ? stay_while("it has managed memory") : nullptr});
     return result;
   };
   return hooked(counted, call);
@@ -40,9 +51,10 @@ cu::Result allocate_in_order(cu::Address* address, std::size_t size, MemoryPool 
   const auto counted = [&] {
     std::optional<int> gpu = gpu_of(pool);
     if (!gpu) gpu = gpu_of(stream);
+    if (gpu == OAKUM_CPU) stay_for_good("a library has a pool of host or managed memory");
     if (!address || !size || !gpu || gpu == OAKUM_CPU) return call();
     auto charge = Charge::admit(*gpu, size, true);
-    const cu::Result result = charge ? with_room(*gpu, call) : cu::kOutOfMemory;
+    const cu::Result result = charge ? with_room(*gpu, size, call) : cu::kOutOfMemory;
     if (result == cu::kSuccess) remember({*address, size, *gpu, nullptr, charge});
     charge.reset();
     Meter& meter = memory_of(*gpu).meter;
@@ -76,7 +88,7 @@ cu::Result free_any(cu::Address address, bool waits, Call call) {
 }  // namespace
 
 cu::Result cuMemAlloc_v2(cu::Address* address, std::size_t size) {
-  return allocate_plain(address, size, true, [&] { return NEXT(cuMemAlloc_v2)(address, size); });
+  return allocate_plain(address, size, false, [&] { return NEXT(cuMemAlloc_v2)(address, size); });
 }
 
 cu::Result cuMemAllocPitch_v2(cu::Address* address, std::size_t* pitch, std::size_t width, std::size_t height,
@@ -86,12 +98,12 @@ cu::Result cuMemAllocPitch_v2(cu::Address* address, std::size_t* pitch, std::siz
   if (!pitch || (element != 4 && element != 8 && element != 16) || __builtin_mul_overflow(row, height, &size))
     size = 0;
   if (size) *pitch = row;  // For an adopted block. Otherwise the driver has its own say.
-  return allocate_plain(address, size, true,
+  return allocate_plain(address, size, false,
                         [&] { return NEXT(cuMemAllocPitch_v2)(address, pitch, width, height, element); });
 }
 
 cu::Result cuMemAllocManaged(cu::Address* address, std::size_t size, unsigned flags) {
-  return allocate_plain(address, size, false, [&] { return NEXT(cuMemAllocManaged)(address, size, flags); });
+  return allocate_plain(address, size, true, [&] { return NEXT(cuMemAllocManaged)(address, size, flags); });
 }
 
 cu::Result cuMemFree_v2(cu::Address address) {

@@ -1,4 +1,5 @@
 // Hooks for cuMemCreate's memory, which lives until its last handle is released and its last mapping is gone.
+#include "api/presence.hpp"
 #include "core/notices.hpp"
 #include "front/caller.hpp"
 #include "front/charge.hpp"
@@ -56,11 +57,15 @@ cu::Result cuMemCreate(cu::Allocation* handle, std::size_t size, const cu::Alloc
   const auto counted = [&] {
     const bool on_a_gpu = properties && properties->location.type == cu::kLocationTypeDevice;
     const int gpu = on_a_gpu ? properties->location.id : -1;
+    if (properties && !on_a_gpu)
+      stay_for_good("a library has made pages in host memory, which no restore brings back");
     if (gpu < 0 || !driver_started() || gpu >= start_driver()) return call();
     const auto charge = would_outgrow_its_segment(gpu, size) ? nullptr : Charge::admit(gpu, size);
     if (!charge) return cu::kOutOfMemory;
-    return with_room(
-        gpu, [&] { return recorded(call, [&](Pages& all) { all.handles.emplace(*handle, charge); }); });
+    const cu::Result result = with_room(
+        gpu, size, [&] { return recorded(call, [&](Pages& all) { all.handles.emplace(*handle, charge); }); });
+    if (result == cu::kOutOfMemory) leave_first_refusal_to_the_caller();
+    return result;
   };
   return hooked(counted, call);
 }

@@ -1,6 +1,7 @@
 #include "pool/gpu_backend.hpp"
 
 #include "core/error.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum {
 namespace {
@@ -40,7 +41,7 @@ bool GpuBackend::fitted(cu::Result result, const char* call) {
 template <typename Call>
 bool GpuBackend::metered(std::size_t size, const char* name, Call call) {
   if (!meter_.charge_pool(size)) return false;
-  const cu::Result result = call();
+  const cu::Result result = take_memory(context_, size, call);
   if (result != cu::kSuccess) meter_.refund_pool(size);
   return fitted(result, name);
 }

@@ -2,9 +2,9 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <fstream>
 
 #include "core/arithmetic.hpp"
+#include "core/host_memory.hpp"
 #include "pool/backend.hpp"
 
 namespace oakum {
@@ -18,14 +18,7 @@ class HostBackend : public Backend {
     page = 64 * kKiB;  // The largest that Linux uses.
   }
 
-  // Unlike sysinfo's figure, this counts the file cache that the kernel would give up.
-  std::size_t free_bytes() override {
-    std::ifstream lines("/proc/meminfo");
-    for (std::string line; std::getline(lines, line);) {
-      if (line.starts_with("MemAvailable:")) return std::stoull(line.substr(line.find(':') + 1)) * kKiB;
-    }
-    return total;
-  }
+  std::size_t free_bytes() override { return std::min(free_on_host(), total); }
 
   std::optional<std::uintptr_t> allocate(std::size_t size) override {
     void* memory = nullptr;

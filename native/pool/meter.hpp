@@ -36,6 +36,7 @@ class Meter {
   // What would be left if the process's own limit were `own`.
   std::size_t room_under(std::size_t own);
   std::size_t held_by(Ledger::Row holder) { return ledger_.sum(holder); }
+  std::size_t total() { return held_by(total_); }
   std::vector<Holding> holdings() { return ledger_.holdings(uuid_); }
 
   // The process's own, or the least of the runs' if that is lower.

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "core/error.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum {
 namespace {
@@ -101,6 +102,10 @@ Pool::Route Pool::route_to(void* stream) {
 }
 
 oakum_block Pool::allocate(std::size_t size, void* stream) {
+  return with_room_made([&] { return allocate_once(size, stream); });
+}
+
+oakum_block Pool::allocate_once(std::size_t size, void* stream) {
   const Session session(*this);
   const StreamIdentity identity = identify(stream);
   if (size == 0) return {};

@@ -142,6 +142,7 @@ class Pool {
   Route recent_route(void* stream);
   StreamIdentity identify(void* stream);
   void wake_if_asleep();
+  oakum_block allocate_once(std::size_t size, void* stream);
   Outcome allocate_in(Lane& lane, StreamKey key, std::size_t size);
   void release_idle(SlowPath& path);
   void tidy();

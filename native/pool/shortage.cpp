@@ -1,10 +1,12 @@
 // Says why a request could not be served, and what to do.
+#include "neighbours/shortage.hpp"
 #include "core/error.hpp"
 #include "pool/pool.hpp"
 
 namespace oakum {
 
 void Pool::fail_for_memory(std::size_t size) {
+  forget_shortage();  // It was of one extent.
   std::unique_lock lock(supply_.mutex);
   const std::size_t limit = supply_.limit(), total = backend_->total;
   const std::size_t rounded = size > total                ? size
@@ -31,6 +33,8 @@ void Pool::fail_for_memory(std::size_t size) {
   const std::size_t own_room = excess(limit, now.used + now.cached),
                     room = std::min(own_room, backend_->headroom());
   const bool limited = room < free;
+  if (keeper && rounded <= room + now.cached && timeline_.can_wait())
+    note_shortage(gpu->context, std::max(excess(rounded, now.cached), backend_->page));
   fail(OAKUM_OUT_OF_MEMORY, device, what, ": ", format_size(now.used), " is in use",
        limited ? join(" under a limit of ", format_size(limit))
                : join(" in the pool, and ", format_size(free), " of ", format_size(total), " is free"),

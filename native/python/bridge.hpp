@@ -64,6 +64,7 @@ std::size_t size_argument(const char* name, nb::handle value);
 
 void bind_buffer(nb::module_& module);
 void bind_front(nb::module_& module);
+void bind_neighbours(nb::module_& module);
 void bind_handles(nb::module_& module);
 // Those of every HandlePool.
 void destroy_idle_user_handles(int device);

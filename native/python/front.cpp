@@ -48,7 +48,7 @@ nb::list holders(int index) {
 }
 
 std::pair<std::size_t, std::size_t> go_to_sleep(int index) {
-  if (!is_asleep(index)) destroy_idle_user_handles(index);
+  if (!is_asleep(index) && !(obstacles & kAway)) destroy_idle_user_handles(index);
   const Slept slept = without_gil([&] { return sleep(index); });
   return {slept.parked, slept.left};
 }

@@ -11,6 +11,7 @@
 #include "api/pools.hpp"
 #include "api/thread_device.hpp"
 #include "driver/description.hpp"
+#include "driver/nvml.hpp"
 #include "pool/runs.hpp"
 #include "python/bridge.hpp"
 #include "python/sharing.hpp"
@@ -34,10 +35,14 @@ std::optional<std::string> context_fault(int index) {
 }
 
 void synchronize(int index) {
-  if (Gpu* gpu = Gpu::if_active(index)) gpu->finish_work("wait for the device");
+  const Inquiry present;  // Nothing leaves with work queued.
+  if (Gpu* gpu = present ? Gpu::if_active(index) : nullptr) gpu->finish_work("wait for the device");
 }
 
 std::pair<std::size_t, std::size_t> device_memory(int index) {
+  const Inquiry present;
+  if (const Gpu* gpu = Gpu::if_known(index); gpu && !present && !driver_is_closed())
+    return {free_on_card(gpu->context.uuid).value_or(0), gpu->context.total};
   Pool& pool = pool_of(index);
   return {pool.free_bytes(), pool.total_bytes()};
 }
@@ -53,7 +58,8 @@ void reset_device(int index, bool force) {
 }
 
 std::size_t empty_caches(int index) {
-  destroy_idle_user_handles(index);  // First, since they may hold the pool's memory.
+  if (!(obstacles & kAway))
+    destroy_idle_user_handles(index);  // First, since they may hold the pool's memory.
   return without_gil([&] { return empty_cache(index); });
 }
 
@@ -86,6 +92,10 @@ void bind_text(nb::module_& module) {
         return total ? parse_amount(name, text).of(*total) : parse_size(name, text);
       },
       "name"_a, "text"_a, "total"_a.none());
+  module.def(
+      "parse_seconds",
+      [](const std::string& name, const std::string& text) { return parse_seconds(name, text); }, "name"_a,
+      "text"_a);
   module.def("format_size", format_size, "size"_a);
 }
 
@@ -152,6 +162,7 @@ NB_MODULE(_native, module) {
   bind_buffer(module);
   bind_handles(module);
   bind_front(module);
+  bind_neighbours(module);
   bind_sharing(module);
 
   Py_AtExit(oakum::close_driver);

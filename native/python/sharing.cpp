@@ -7,6 +7,8 @@
 #include <memory>
 #include <utility>
 
+#include "api/host_copy.hpp"
+#include "api/pools.hpp"
 #include "sharing/copy.hpp"
 #include "sharing/gpu_range.hpp"
 #include "sharing/host_mapping.hpp"
@@ -76,10 +78,15 @@ void bind_gpu_range(nb::module_& module) {
           "index"_a, "size"_a)
       .def_prop_ro("ptr", [](const Owner& self) { return self.range->address(); })
       .def_prop_ro("mapped", [](const Owner& self) { return self.range->mapped(); })
-      .def("grow",
-           [](Owner& self, std::size_t size) { return without_gil([&] { return self.range->grow(size); }); })
+      .def(
+          "grow",
+          [](Owner& self, std::size_t size, bool asks) {
+            return without_gil([&] { return self.range->grow(size, asks); });
+          },
+          "size"_a, "asks"_a = true)
       .def("attach", [](Owner& self, int descriptor,
                         std::size_t size) { without_gil([&] { self.range->attach(descriptor, size); }); })
+      .def("unmap", [](Owner& self) { without_gil([&] { self.range->unmap(); }); })
       .def("close", [](Owner& self) { without_gil([&] { self.range->close(); }); });
 }
 
@@ -125,6 +132,14 @@ void bind_sharing(nb::module_& module) {
                const bool is_quick = to_device == OAKUM_CPU && from_device == OAKUM_CPU && size <= kQuickCopy;
                is_quick ? copy() : without_gil(copy);
              });
+  module.def(
+      "transfer",
+      [](int index, std::uintptr_t on_gpu, std::uintptr_t on_host, std::size_t size, bool to_host) {
+        without_gil([&] {
+          transfer(pinned_pool_of(index), {on_gpu, size}, reinterpret_cast<std::byte*>(on_host), to_host);
+        });
+      },
+      "index"_a, "on_gpu"_a, "on_host"_a, "size"_a, "to_host"_a);
   module.def("address_of", address_of);
   module.def("announce_writes", announce_writes);
 }

@@ -5,8 +5,10 @@
 
 #include <utility>
 
+#include "api/presence.hpp"
 #include "core/error.hpp"
 #include "core/on_exit.hpp"
+#include "neighbours/shortage.hpp"
 
 namespace oakum {
 namespace {
@@ -82,15 +84,25 @@ void GpuRange::map(cu::Allocation memory, std::size_t size, int access) {
   context.check(result, "cuMemSetAccess");
   chunks_.push_back(size);
   mapped_ += size;
+  weights_mapped += chunks_.size() == 1;
 }
 
-int GpuRange::grow(std::size_t size) {
+int GpuRange::grow(std::size_t size, bool asks) {
+  if (!asks) return grow_once(size);
+  int descriptor = -1;
+  with_room_made([&] { descriptor = grow_once(size); });
+  return descriptor;
+}
+
+int GpuRange::grow_once(std::size_t size) {
   require_room(size);
   Context& context = gpu_.context;
   const Context::Scope scope(context);
   const cu::AllocationProperties properties = shareable_on(context);
   cu::Allocation memory = 0;
-  context.check(context.api.MemCreate(&memory, size, &properties, 0), "cuMemCreate");
+  context.check(
+      take_memory(context, size, [&] { return context.api.MemCreate(&memory, size, &properties, 0); }),
+      "cuMemCreate");
   int descriptor = -1;
   const OnExit tidy([&] {
     context.api.MemRelease(memory);
@@ -116,19 +128,26 @@ void GpuRange::attach(int descriptor, std::size_t size) {
   map(memory, size, cu::kAccessRead);
 }
 
-void GpuRange::close() noexcept {
-  cu::Address chunk = std::exchange(address_, 0);
-  if (!chunk) return;
-  const cu::Address start = chunk;
+void GpuRange::unmap() {
+  if (chunks_.empty()) return;
+  gpu_.finish_work("unmap shared memory");  // Unmapping does not wait by itself.
+  const Context::Scope scope(gpu_.context);
+  cu::Address chunk = address_;
+  for (const std::size_t size : std::exchange(chunks_, {})) {
+    gpu_.context.api.MemUnmap(chunk, size);
+    chunk += size;
+  }
   mapped_ = 0;
+  --weights_mapped;
+}
+
+void GpuRange::close() noexcept {
+  const OnExit forget([&] { address_ = mapped_ = 0; });
+  if (!address_ || (obstacles & kAway)) return;  // Bare addresses are not worth a return.
   try {
-    gpu_.finish_work("unmap shared memory");  // Unmapping does not wait by itself.
+    unmap();
     const Context::Scope scope(gpu_.context);
-    for (const std::size_t size : chunks_) {
-      gpu_.context.api.MemUnmap(chunk, size);
-      chunk += size;
-    }
-    gpu_.context.api.MemAddressFree(start, size_);
+    gpu_.context.api.MemAddressFree(address_, size_);
   } catch (const std::exception&) {
     // The context is dead or capturing, or the process is exiting or forked. Unmapping is not safe then.
   }

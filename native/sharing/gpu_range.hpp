@@ -18,16 +18,20 @@ class GpuRange {
   GpuRange(const GpuRange&) = delete;
 
   // Adds new, writable memory, and returns a descriptor for it that the caller must close.
-  int grow(std::size_t size);
+  // If it `asks`, neighbours make room for it.
+  int grow(std::size_t size, bool asks);
   // Adds, read-only, the memory of a descriptor from `grow`. The caller keeps the descriptor.
   void attach(int descriptor, std::size_t size);
-  // Waits for the GPU, and unmaps everything. What a dead context holds stays until the process ends.
+  // Waits for the GPU, and unmaps everything but keeps the addresses.
+  void unmap();
+  // Gives up the addresses too. What a dead context holds stays until the process ends.
   void close() noexcept;
 
   cu::Address address() const { return address_; }
   std::size_t mapped() const { return mapped_; }
 
  private:
+  int grow_once(std::size_t size);
   void require_room(std::size_t size) const;
   void map(cu::Allocation memory, std::size_t size, int access);
 

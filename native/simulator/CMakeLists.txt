@@ -13,9 +13,9 @@ function(oakum_stand_in target name soversion)
 endfunction()
 
 oakum_stand_in(oakum_simulator cuda 1
-  call.cpp capture.cpp config.cpp contexts.cpp control.cpp copies.cpp devices.cpp entry_points.cpp errors.cpp
-  events.cpp graphs.cpp kernels.cpp ledger.cpp library_handles.cpp memory.cpp memory_pools.cpp pointers.cpp
-  streams.cpp virtual_memory.cpp work.cpp)
+  call.cpp capture.cpp checkpoint.cpp config.cpp contexts.cpp control.cpp copies.cpp devices.cpp
+  entry_points.cpp errors.cpp events.cpp graphs.cpp kernels.cpp ledger.cpp library_handles.cpp memory.cpp
+  memory_pools.cpp pointers.cpp streams.cpp virtual_memory.cpp work.cpp)
 target_link_libraries(oakum_simulator PRIVATE Threads::Threads)
 
 # NVML does not start the driver, so it learns about the cards from the ledger alone.

@@ -14,7 +14,6 @@ using Function = struct OpaqueFunction*;
 using MemoryPool = struct OpaqueMemoryPool*;
 using HostFunction = void (*)(void*);
 
-inline constexpr Result kDeinitialized = 4;
 inline constexpr Result kInvalidDevice = 101;
 inline constexpr Result kInvalidPtx = 218;
 inline constexpr Result kOperatingSystem = 304;
@@ -39,6 +38,10 @@ inline constexpr int kAttributeUnifiedAddressing = 41;
 inline constexpr int kAttributeManagedMemory = 83;
 inline constexpr int kAttributeMemoryPoolsSupported = 115;
 inline constexpr int kAttributeHostNumaVirtualMemoryManagementSupported = 141;
+
+inline constexpr int kProcessStateRunning = 0;
+inline constexpr int kProcessStateLocked = 1;
+inline constexpr int kProcessStateCheckpointed = 2;
 
 inline constexpr unsigned kMemAttachGlobal = 1;
 inline constexpr unsigned kMemAttachHost = 2;

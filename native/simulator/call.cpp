@@ -91,6 +91,9 @@ Result run_call(const char* function, Stage stage, void (*body)(void*), void* cl
   std::lock_guard lock(m.mutex);
   this_thread().function = function;
   check_caller();
+  // The real driver blocks in some calls until the process is back, and crashes in others.
+  if (m.process_state != kProcessStateRunning && stage != Stage::kCheckpoint)
+    misuse("called while the process is locked or checkpointed");
   std::string_view name = base_name(function);
   count_call(name, stage);
   if (Result error = planned_failure(name, stage)) return error;

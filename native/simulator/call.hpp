@@ -24,7 +24,7 @@ inline void require(bool condition, Result error = kInvalidValue) {
 // "cuMemAlloc" for "cuMemAlloc_v2".
 std::string_view base_name(std::string_view symbol);
 
-enum class Stage { kStarted, kAnyTime, kLookup, kLibrary };
+enum class Stage { kStarted, kAnyTime, kLookup, kLibrary, kCheckpoint };
 
 Result run_call(const char* function, Stage stage, void (*body)(void*), void* closure);
 

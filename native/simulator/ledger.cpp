@@ -90,6 +90,11 @@ class Ledger::Transaction {
     save(own);
   }
 
+  void disown(std::size_t row) {
+    rows[row].pid = 0;
+    save(row);
+  }
+
   std::vector<Row> rows;
 
  private:
@@ -138,6 +143,26 @@ void Ledger::set_context(int slot, bool active) {
   Transaction(*this).change_own_row(slot, [&](Row& row) { row.has_context = active; });
 }
 
+std::vector<Ledger::Row> Ledger::vacate() {
+  Transaction table(*this);
+  std::vector<Row> own;
+  for (auto [row, references] : held_) {
+    if (table.rows[row].kind == Kind::kProcess) own.push_back(table.rows[row]);
+  }
+  for (const Row& each : own)
+    table.change_own_row(each.slot, [](Row& row) { row.bytes = row.has_context = 0; });
+  return own;
+}
+
+bool Ledger::reoccupy(const std::vector<Row>& rows) {
+  Transaction table(*this);
+  for (const Row& each : rows) {
+    if (!table.fits(each.slot, each.bytes)) return false;
+  }
+  for (const Row& each : rows) table.change_own_row(each.slot, [&](Row& row) { row = each; });
+  return true;
+}
+
 std::uint64_t Ledger::contents(std::size_t row) { return (row + 1) * kMaxMemory; }
 
 std::optional<std::size_t> Ledger::create_shareable(int slot, std::uint64_t bytes) {
@@ -174,6 +199,7 @@ void Ledger::drop_shareable(std::size_t row) {
   held_.erase(row);
   lock_byte(file_, F_OFD_SETLK, F_UNLCK, row_lock(row));
   Transaction sweep(*this);
+  if (sweep.rows[row].kind == Kind::kShareable && sweep.rows[row].pid == getpid()) sweep.disown(row);
 }
 
 }  // namespace oakum::sim

@@ -41,6 +41,10 @@ class Ledger {
   void refund(int slot, std::uint64_t bytes);
   void set_context(int slot, bool active);
 
+  // Empties this process's own rows, and returns them as they were.
+  std::vector<Row> vacate();
+  bool reoccupy(const std::vector<Row>& rows);  // False, with nothing taken, if any does not fit.
+
   // A shareable allocation's contents lie in this same file, at `contents(row)`.
   static std::uint64_t contents(std::size_t row);
   std::optional<std::size_t> create_shareable(int slot, std::uint64_t bytes);

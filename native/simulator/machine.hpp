@@ -137,6 +137,7 @@ struct Physical {
   std::size_t size;
   std::optional<std::size_t> row;  // Set if it can be shared.
   bool on_host;
+  bool is_imported = false;
   Allocation handle = 0;
   std::uint64_t references = 0;  // To the handle.
   int file;
@@ -193,6 +194,11 @@ struct Machine {
   std::vector<PlannedFailure> failures;
 
   std::optional<Ledger> ledger;
+  int process_state = kProcessStateRunning;
+  bool checkpoint_has_failed = false;
+  Result restore_failure = kSuccess;
+  std::vector<Ledger::Row> saved_rows;
+
   std::deque<Card> cards;
   std::deque<Card> created_contexts;
   std::map<MemoryPool, PoolState> pools;

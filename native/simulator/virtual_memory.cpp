@@ -298,6 +298,7 @@ DRIVER_FUNCTION(10020, cuMemImportFromShareableHandle, Allocation* handle, void*
     for (Card& card : machine().cards) {
       if (card.slot != shared.slot) continue;
       *handle = add_allocation(card, shared.bytes, row);
+      machine().allocations[*handle]->is_imported = true;
       return;
     }
     ledger.drop_shareable(*row);

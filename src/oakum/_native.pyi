@@ -3,6 +3,7 @@
 It raises the classes of ``oakum.core.errors``, and ``ValueError`` for bad input.
 """
 
+import enum
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, Literal, final
@@ -15,6 +16,7 @@ CPU: int
 
 def parse_device(text: str) -> int: ...
 def parse_size(name: str, text: str, total: int | None) -> int: ...
+def parse_seconds(name: str, text: str) -> float: ...
 def format_size(size: int) -> str: ...
 
 # The driver
@@ -24,7 +26,8 @@ def describe_driver() -> str:
 
     ``{"present": bool, "error": str | null, "version": 13000, "path": str, "gpus": [{"name": str,
     "uuid": "GPU-...", "total": int, "compute_capability": [9, 0], "virtual_memory": bool,
-    "exportable_memory": bool}], "context_fence": bool}``. No GPU being visible is not an error.
+    "exportable_memory": bool}], "context_fence": bool, "checkpoints": bool}``.
+    No GPU being visible is not an error.
     """
 
 def driver_started() -> bool:
@@ -262,14 +265,20 @@ class GpuRange:
     def ptr(self) -> int: ...
     @property
     def mapped(self) -> int: ...
-    def grow(self, size: int, /) -> int:
+    def grow(self, size: int, asks: bool = True) -> int:
         """Adds new, writable memory, and returns a descriptor that keeps it alive in any process."""
 
     def attach(self, descriptor: int, size: int, /) -> None:
         """Adds, read-only, the memory of a descriptor from ``grow``. The caller keeps the descriptor."""
 
+    def unmap(self) -> None:
+        """Waits for the GPU and unmaps everything, but keeps the addresses."""
+
     def close(self) -> None:
-        """Waits for the GPU and unmaps everything, as dropping the range does."""
+        """Gives up the addresses too, as dropping the range does."""
+
+def transfer(index: int, on_gpu: int, on_host: int, size: int, to_host: bool) -> None:
+    """A large copy between a GPU and ordinary host memory, by several threads."""
 
 def shareable_page(index: int, /) -> int:
     """The unit in which the GPU shares memory, or 0 if a trial shows that it cannot."""
@@ -282,3 +291,116 @@ def address_of(buffer: object, /) -> int:
 
 def announce_writes(start: int, size: int, message: str, /) -> None:
     """A segmentation fault in this range, which must stay mapped for good, first prints ``message``."""
+
+# Leaving the card
+
+@final
+class Inquiry:
+    """A block that only asks: it is no work, and keeps the process from leaving. False if that is away."""
+
+    def __enter__(self) -> bool: ...
+    def __exit__(self, *ending: object) -> None: ...
+
+@final
+class Arrival:
+    """Brings the process back, and keeps ``extra`` more bytes of the GPU for it until the block ends."""
+
+    def __init__(self, index: int, extra: int, asks: bool) -> None: ...
+    def __enter__(self) -> None: ...
+    def __exit__(self, *ending: object) -> None: ...
+
+def want_gate(is_wanted: bool, /) -> None:
+    """Says, before the front loads, whether this process may ever sleep. Importing the core says yes."""
+
+def has_gate() -> bool:
+    """Whether every driver call of other libraries is seen."""
+
+def idle_setting() -> float | None: ...
+def set_idle(seconds: float, /) -> None:
+    """With infinity the process leaves only for a neighbour."""
+
+def note_trimmed() -> None:
+    """Answers a "trim" notice."""
+
+def is_away() -> bool: ...
+def reason_to_stay(but_for_weights: bool = False) -> str:
+    """A clause, or nothing."""
+
+def leave_card(reason: str, /) -> tuple[int, str]:
+    """The bytes that are now on the host, and why the process has stayed, if it has. Raises ``InUse``."""
+
+def return_to_card() -> int: ...
+def hold_others() -> bool:
+    """Makes other threads' driver calls wait. False if one does not come out of the driver."""
+
+def release_others() -> bool:
+    """Returns whether all could wait. One that holds the GIL cannot, and gets an error."""
+
+# Neighbours
+
+class Role(enum.Enum):
+    program = 0
+    service = 1
+    worker = 2
+    allocation = 3
+    returning = 4
+
+class Whereabouts(enum.Enum):
+    present = 0
+    leaving = 1
+    away = 2
+    arriving = 3
+    waiting = 4
+    taking = 5
+
+@final
+class Entry:
+    """One process on one card, or one claim, as ``native/neighbours/entry.hpp`` describes."""
+
+    id: int
+    group: int
+    role: Role
+    state: Whereabouts
+    pid: int
+    has_idle: int
+    on_card: int
+    on_host: int
+    updated: float
+    since: float
+    quiet_since: float
+    swap_seconds: float
+    card: str
+    name: str
+    obstacle: str
+
+@final
+class Listing:
+    """A file of entries in the neighbours' folder, and a pipe for messages."""
+
+    @property
+    def id(self) -> int: ...
+    @property
+    def pipe(self) -> int:
+        """It may change at any ``publish``, and is -1 without a usable folder."""
+
+    def publish(self, entries: list[Entry], /) -> None: ...
+    def withdraw(self) -> None: ...
+    def askers(self) -> list[str]:
+        """Reads the messages, and gives the names of those who ask this one to leave."""
+
+def card_of(index: int, /) -> str: ...
+def free_on_card(uuid: str, /) -> int | None:
+    """By NVML. While this process is away, a child asks it."""
+
+def neighbours_problem() -> str: ...
+def survey_neighbours() -> list[Entry]: ...
+def merge_groups(entries: list[Entry], card: str, /) -> list[Entry]: ...
+def decide(
+    claim: Entry, free: int, entries: list[Entry], now: float, patience: float, /
+) -> tuple[Literal["take", "wait", "hopeless", "give way"], list[Entry]]: ...
+def join_service(group: int, name: str, /) -> None: ...
+def make_room(index: int, size: int, /) -> bool:
+    """Asks the neighbours for ``size`` bytes, or with 0 for more than is free. True if they made room."""
+
+def recent_refusal() -> tuple[bool, str] | None:
+    """If this process has just asked in vain: whether it gave way to another, and who holds the card."""

@@ -14,6 +14,7 @@ HEADERS = [NATIVE / "driver/cuda_types.hpp", NATIVE / "simulator/abi.hpp"]
 
 # How our names for a family of constants begin, and how NVIDIA's do. Any other constant is an error code.
 FAMILIES = {
+    "PROCESS_STATE": "CU_PROCESS_STATE",
     "SUCCESS": "CUDA_SUCCESS",
     "ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT": "CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED",
     "ATTRIBUTE_POSIX_FILE_DESCRIPTOR": "CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED",
@@ -48,6 +49,7 @@ TYPES = {
     "Allocation": ("CUmemGenericAllocationHandle", {}),
     "Device": ("CUdevice", {}),
     "Uuid": ("CUuuid", {}),
+    "LockArguments": ("CUcheckpointLockArgs", {"milliseconds": "timeoutMs"}),
     "Location": ("CUmemLocation", {"type": "type", "id": "id"}),
     "AccessDescription": ("CUmemAccessDesc", {"location": "location", "flags": "flags"}),
     "AllocationProperties": (

@@ -114,6 +114,7 @@ def test_sharing_is_tried_rather_than_taken_on_trust(step):
     for error, page in ((801, 0), (999, 0), (OUT_OF_MEMORY, driver.PAGE)):
         simulator.fail(step, error=error)
         assert _native.shareable_page(0) == page
+    oakum.gpu().memory()
     descriptors = os.listdir("/proc/self/fd")
     assert _native.shareable_page(0) == driver.PAGE
     assert (oakum.gpu().memory().free, os.listdir("/proc/self/fd")) == (256 * MIB, descriptors)

@@ -4,7 +4,8 @@ import random
 
 import oakum
 from front.common import MIB, foreign, has_mark, marked, ok, take
-from oakum.testing import contexts, hog, simulator
+from leaving.common import filled
+from oakum.testing import contexts, simulator
 from recovery.common import occupied, raises, record_events, start, wait_until, where
 from support import driver, isolated
 
@@ -27,7 +28,7 @@ def test_every_byte_comes_back_at_its_address():
         parked = oakum.sleep()
         assert 73 * MIB < parked.parked <= 80 * MIB  # The cache was dropped, not copied.
         assert parked.left == 0
-        assert driver.refusal("cuMemcpyDtoH_v2", ..., addresses[0], 1) == 1
+        assert oakum.report().as_dict()["cuda:0"]["asleep"]
         assert oakum.wake() == parked.parked
         assert all(driver.read(at, len(data)) == data for at, data in zip(addresses, contents, strict=True))
     assert oakum.wake() == 0
@@ -81,7 +82,7 @@ def test_an_allocation_a_copy_a_handle_or_a_guarded_call_wakes_it_first():
         ("allocation", borrow),
         ("allocation", lambda: oakum.allocate(8)),
         ("allocation", lambda: buffer.read()),
-        ("allocation", lambda: take(cuda, "plain", MIB)[1]()),
+        ("call", lambda: take(cuda, "plain", MIB)[1]()),
         ("guarded_call", oakum.guard(lambda: driver.read(address, 4))),
         ("guarded_call", oakum.guard(lambda: driver.read(address, 4), cost=lambda: MIB)),
     ]
@@ -137,7 +138,7 @@ def test_a_failed_wake_keeps_the_host_copy():
     buffer = oakum.allocate(100 * MIB)
     buffer.write(b"kept", 99 * MIB)
     oakum.sleep()
-    with hog(leave="64MiB"):
+    with filled(leave="64MiB"):
         with raises(oakum.OutOfMemory, "cuda:0"):
             oakum.wake()
         assert oakum.guard(where, fallback={"out_of_memory"})() == "cpu"

@@ -132,10 +132,10 @@ def test_an_idle_service_leaves_the_card_and_wakes_with_its_weights(tmp_path):
             assert service() == b"@@@@"
             wait_until(lambda: service.health().state == "asleep")
             assert (free_memory(), on_the_card(), service.health().ok) == (empty, [], True)
-            assert sorted(family().values()) == ["oakum-super", "oakum-template"]
+            assert sorted(family().values()) == ["oakum-super", "oakum-template", *["oakum-worker"] * 2]
         assert len(pids(service.wait_ready(LONG))) in (0, 2)
     assert lines(tmp_path / "builds") == ["ran"]
-    assert [event.kind for event in events][:4] == ["sleep", "wake", "sleep", "wake"]
+    assert [event.kind for event in events if event.name != "pool"][:4] == ["sleep", "wake", "sleep", "wake"]
 
 
 @isolated(gpus=2)

@@ -43,6 +43,7 @@ class World:
         self.started = {}  # By request: when. Only while its worker has it.
         self.paused = {}
         self.deaths = Counter()  # By request: the workers that were lost while it was running.
+        self.leaving = []  # A step for each message that a worker has yet to send.
         self.may_run_again = {}  # By request, once it has run.
         self.tick()
 
@@ -75,6 +76,19 @@ class World:
                 case actions.Stop(worker, _):
                     assert not worker.requests
                     self.doomed.add(worker)
+                case actions.Leave(worker):
+                    assert not worker.requests
+                    self.leaving += [(worker, "released"), (worker, "left")]
+                case actions.Return(worker):
+                    assert worker in self.living
+                    assert worker not in dict(self.leaving)
+                case actions.Vacate(version, device):
+                    mapped = [
+                        each for each in version.pools[device].workers if (each, "released") in self.leaving
+                    ]
+                    assert not [each for each in mapped if each not in self.doomed], (
+                        "weights freed while mapped"
+                    )
                 case actions.Kill(worker):
                     self.doomed.add(worker)
                 case actions.CloseStream(_, request):
@@ -145,7 +159,18 @@ class World:
 
     def load(self, worker):
         limit = 100 * MIB if self.plan.is_limited and worker.device != "cpu" else None
-        self.scheduler.loaded(worker, 2 * MIB, limit, METHODS, self.now)
+        if worker.has_loaded:
+            self.scheduler.returned(worker, self.now)
+        else:
+            self.scheduler.loaded(worker, 2 * MIB, limit, METHODS, self.now)
+        self.catch_up()
+
+    def go_on_leaving(self):
+        worker, step = self.leaving.pop(0)
+        if worker in self.living:
+            self.scheduler.released(worker, self.now) if step == "released" else self.scheduler.left(
+                worker, MIB, self.now
+            )
         self.catch_up()
 
     def start(self, worker, count=3):
@@ -181,6 +206,8 @@ class World:
         """Every process does its next step well. Returns whether any had one."""
         if doomed := [worker for worker in self.living if worker in self.doomed]:
             self.exit(doomed[0])
+        elif self.leaving:
+            self.go_on_leaving()
         elif loading := self.healthy(State.loading):
             self.load(loading[0])
         elif busy := self.busy():
@@ -198,7 +225,7 @@ class Service(RuleBasedStateMachine):
         max_requests=st.sampled_from([None, None, 2]),
         gpus=st.integers(1, 2),
         timeout=st.sampled_from([None, 2.0]),
-        idle=st.sampled_from([None, 1.0]),
+        idle=st.sampled_from([None, 1.0, math.inf]),
         is_limited=st.booleans(),
         rules=st.sampled_from(
             [
@@ -255,8 +282,15 @@ class Service(RuleBasedStateMachine):
     @rule(number=picks, lacked_room=st.booleans(), may_pass=st.booleans())
     def a_load_fails(self, number, **how):
         for worker in self.pick(self.world.healthy(State.loading), number):
-            self.scheduler.load_failed(worker, Problem("Unavailable", "no"), self.world.now, **how)
+            if worker.has_loaded or (how["lacked_room"] and number > 5):
+                self.scheduler.stepped_aside(worker, self.world.now)
+            else:
+                self.scheduler.load_failed(worker, Problem("Unavailable", "no"), self.world.now, **how)
             self.world.doomed.add(worker)
+
+    @rule()
+    def a_neighbour_asks(self):
+        self.scheduler.leave_for("neighbour", "cuda:0", self.world.now)
 
     @rule(number=picks, count=st.integers(1, 3), pauses=st.booleans())
     def requests_start(self, number, count, pauses):

@@ -49,7 +49,17 @@ std::atomic<int> users = 0;
 
 int slot_of(const Gpu* gpu) { return static_cast<int>(gpu - gpus); }
 
-Status check(const void* result) { return users == 0 ? kUninitialized : result ? kOk : kInvalidArgument; }
+void refuse_while_locked() {
+  void* const driver = dlopen("libcuda.so.1", RTLD_LAZY);
+  const auto is_locked =
+      reinterpret_cast<bool (*)()>(driver ? dlsym(driver, "oakum_sim_is_locked") : nullptr);
+  if (is_locked && is_locked()) die("misuse of NVML: the real one blocks while the process is checkpointed.");
+}
+
+Status check(const void* result) {
+  refuse_while_locked();
+  return users == 0 ? kUninitialized : result ? kOk : kInvalidArgument;
+}
 
 Status check(const Gpu* gpu, const void* result) {
   return check(gpu >= gpus && gpu < gpus + config().gpus ? result : nullptr);
@@ -73,7 +83,7 @@ Status answer(Status status, char* result, unsigned size, const std::string& tex
 OAKUM_SIM_EXPORT Status nvmlInitWithFlags(unsigned) {
   if (config().broken) return kVersionMismatch;
   if (config().ledger.empty()) return kDriverNotLoaded;
-  dlopen("libcuda.so.1", RTLD_LAZY);
+  refuse_while_locked();
   ++users;
   return kOk;
 }
@@ -156,7 +166,7 @@ OAKUM_SIM_EXPORT Status nvmlDeviceGetMemoryInfo_v2(Gpu* gpu, MemoryV2* memory) {
   return answer(kOk, memory, {memory->version, plain.total, 0, plain.free, plain.used});
 }
 
-// Lists the processes that have a context. Shareable memory counts for the one that created it.
+// Lists the processes that have a context. Shareable memory counts for its creator, until that lets go.
 OAKUM_SIM_EXPORT Status nvmlDeviceGetComputeRunningProcesses_v3(Gpu* gpu, unsigned* count,
                                                                 Process* processes) {
   if (Status status = check(gpu, count)) return status;

@@ -8,6 +8,7 @@ import oakum
 from oakum.cli.control import reload, restart
 from oakum.cli.doctor import doctor
 from oakum.cli.plot import plot
+from oakum.cli.ps import ps
 from oakum.cli.run import SUMMARY, run
 from oakum.cli.serve import serve
 from oakum.cli.status import status
@@ -20,6 +21,7 @@ app = typer.Typer(
 )
 app.command()(doctor)
 app.command()(plot)
+app.command()(ps)
 app.command()(reload)
 app.command()(restart)
 app.command()(serve)

@@ -48,6 +48,7 @@ def examine() -> dict[str, Any]:
             "path": known.path,
             "error": known.error,
             "context_fence": known.context_fence,
+            "checkpoints": known.checkpoints,
         },
         "gpus": [
             {"device": f"cuda:{index}", **card._asdict(), "free": nvml.free_memory(card.uuid)}
@@ -80,6 +81,13 @@ def _driver_advice(known: machine.Machine) -> list[str]:
             "This driver makes the pool wait for the GPU before it moves memory between streams. "
             "Update to a driver for CUDA 12.5 or later."
         )
+    if not known.checkpoints:
+        advice.append(
+            "This driver has no checkpoints, so an idle program keeps its context, and an idle service's "
+            "workers load again. Update to version 570 (CUDA 12.8) or later."
+        )
+    if problem := _native.neighbours_problem():
+        advice.append(f"Programs cannot make room for each other: {problem}. Set OAKUM_NEIGHBOURS.")
     return advice
 
 
@@ -95,6 +103,11 @@ def show(findings: dict[str, Any]) -> None:
         table.add_row("GPUs", "none")
     for card in findings["gpus"]:
         table.add_row(card["device"], _describe_card(card))
+    if findings["gpus"]:
+        can_leave = driver["checkpoints"] and all(card["free"] is not None for card in findings["gpus"])
+        table.add_row(
+            "When idle", "leaves the card" if can_leave else "parks pooled memory, and keeps its context"
+        )
     table.add_row("Default", findings["default_device"] or "none")
     for package in findings["frameworks"]:
         table.add_row(package["framework"], f"{package['name']} {package['version']}")

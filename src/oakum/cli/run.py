@@ -3,13 +3,16 @@
 import argparse
 import contextlib
 import os
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from oakum import _native
 from oakum.cli import folder as run_folder
 from oakum.cli import launching
 from oakum.core.errors import OakumError
 from oakum.memory import demands
+
+if TYPE_CHECKING:
+    from oakum.cli.event_file import EventFile
 
 SUMMARY = "Runs a command, and its children, under one GPU memory limit."
 
@@ -24,6 +27,8 @@ def run(arguments: list[str]) -> NoReturn:
     environment = launching.first_environment("self")
     try:
         demands.check(settings)
+        if idle := demands.read_idle(options.idle):
+            environment["OAKUM_IDLE"] = str(idle)
         adopt = options.adopt or demands.spills(settings)
         folder = _native.make_front_folder()
         ledger = None if folder is None else _put_in_front(folder, environment, settings, adopt)
@@ -31,17 +36,22 @@ def run(arguments: list[str]) -> NoReturn:
         parser.error(str(error))
     except (OakumError, OSError, RuntimeError) as error:
         parser.exit(125, f"{parser.prog}: the command was not started: {error}\n")
-    if options.record is not None:
-        status = _supervise_and_record(parser, options.record, command, environment, settings, ledger)
-    elif options.report:
-        status = launching.supervise(command, environment, lambda: None)
-    else:
+    if options.record is None and not options.report:
         launching.become(command, environment)
+    from oakum.cli.event_file import EventFile
+
+    events = EventFile()
+    environment["OAKUM_EVENTS"] = events.path
+    if options.record is not None:
+        status = _supervise_and_record(parser, options.record, command, environment, settings, ledger, events)
+    else:
+        status = launching.supervise(command, environment, lambda: None)
     if options.report:
         from oakum.cli.peaks import describe_peaks
 
         with contextlib.suppress(OSError):  # The command's status matters more than a reader who has gone.
-            os.write(2, describe_peaks(_native.read_ledger(ledger) if ledger else []).encode())
+            peaks = describe_peaks(_native.read_ledger(ledger) if ledger else [])
+            os.write(2, (peaks + events.describe_absences()).encode())
     launching.end_as(status)
 
 
@@ -52,6 +62,7 @@ def _supervise_and_record(
     environment: dict[str, str],
     settings: dict[str, str],
     ledger: str | None,
+    events: "EventFile",
 ) -> int:
     from oakum.memory.settings import configure
     from oakum.timeline.recording import Recording
@@ -63,18 +74,20 @@ def _supervise_and_record(
     configure(None, settings)  # So that the timeline shows the command's limit.
     environment["OAKUM_RECORDING"] = recording.address
     with contextlib.closing(recording):
-        return launching.supervise(command, environment, lambda: recording.start(ledger))
+        return launching.supervise(command, environment, lambda: recording.start(ledger, events.unheard))
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="oakum run",
-        usage="%(prog)s [--limit SIZE] [--adopt] [--spill SIZE] [--report] [--record FILE] -- COMMAND...",
+        usage="%(prog)s [--limit SIZE] [--idle TIME] [--adopt] [--spill SIZE] [--report] [--record FILE] "
+        "-- COMMAND...",
         description=SUMMARY,
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("--limit", metavar="SIZE", help="the most that they may hold on each GPU, such as 4GiB or 50%%")
+    add("--idle", metavar="TIME", help="each leaves the card when quiet for so long, such as 5m; or `needed`")
     add("--adopt", action="store_true", help="serve their plain allocations from Oakum's pool")
     add("--spill", metavar="SIZE", help="host memory that may stand in for GPU memory; implies --adopt")
     add("--report", action="store_true", help="print each library's peak on stderr at the end")

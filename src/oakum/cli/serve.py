@@ -9,8 +9,9 @@ import typer
 
 from oakum.cli.flags import read_level, read_seconds
 from oakum.core.errors import OakumError
+from oakum.memory import demands
 
-_TIMES = ("timeout", "load_timeout", "idle", "wait")
+_TIMES = ("timeout", "load_timeout", "wait")
 _LISTS = ("devices", "preload", "fallback", "split", "expose")
 _OWN = (
     "load",
@@ -87,7 +88,9 @@ def serve(
     ] = None,
     timeout: Annotated[str, _service("TIME", "How long a request may run: 5m.")] = "5m",
     load_timeout: Annotated[str | None, _service("TIME", "How long loading may take: 600.")] = None,
-    idle: Annotated[str | None, _service("TIME", "Leave the GPU after so long with no request.")] = None,
+    idle: Annotated[
+        str | None, _service("TIME", "Leave the GPU after so long with no request, or `needed`.")
+    ] = None,
     queue: Annotated[int | None, _service("N", "Requests that may wait, from all clients: 1024.")] = None,
     queue_bytes: Annotated[str | None, _service("SIZE", "Their size, and that of a result: 1GiB.")] = None,
     max_requests: Annotated[int | None, _service("N", "Replace a worker after so many.")] = None,
@@ -144,6 +147,8 @@ def serve(
 def _options(flags: dict[str, Any]) -> dict[str, Any]:
     """The keywords of ``Service``, which checks them."""
     options = {name: read_seconds(name, text) if name in _TIMES else text for name, text in flags.items()}
+    if "idle" in options:
+        options["idle"] = demands.read_idle(options["idle"])
     if "wait" in options and options["wait"] is None:
         options["wait"] = float("inf")  # For Service, None would be the default, which may be 0.
     if (word := flags.get("fallback", "").strip().lower()) in ("all", "true", "none", "false"):

@@ -18,7 +18,7 @@ _LINES_PER_WINDOW = 5
 _WINDOW_SECONDS = 60.0
 
 # These cost some time and change nothing else. The rest change where or how work is done, and are warnings.
-_ROUTINE_KINDS = frozenset({"retry", "sleep", "wake"})
+_ROUTINE_KINDS = frozenset({"retry", "sleep", "wake", "leave", "return", "unload", "make_room"})
 
 
 @dataclass(frozen=True, slots=True)

@@ -151,6 +151,12 @@ def survey(device: Device) -> Holdings:
     free, problem, others = None, None, list[nvml.Process]()
     if index != CPU and index not in _native.active_gpus():
         problem = f"This process has no context on {device}."
+    elif index != CPU and _native.is_away():
+        holders += [Holder(*library) for library in counted.by_library(index, pooled=False).most_common()]
+        asleep, problem = (
+            True,
+            f"This process has left {device}. All of this is on the host until its next call.",
+        )
     elif index != CPU and (fault := _native.context_fault(index)):
         problem = f"The context on {device} has faulted ({fault}), and only a new process can use it again."
     else:

@@ -24,6 +24,7 @@ class Machine(NamedTuple):
     version: int
     path: str | None
     context_fence: bool
+    checkpoints: bool
     cards: tuple[Card, ...]
     visible: str | None
 
@@ -74,6 +75,7 @@ def _ask(visible: str | None) -> Machine:
         version=answer.get("version") or 0,
         path=answer.get("path") or None,
         context_fence=answer.get("context_fence", False),
+        checkpoints=answer.get("checkpoints", False),
         cards=cards,
         visible=visible,
     )

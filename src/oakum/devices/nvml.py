@@ -2,6 +2,7 @@
 
 import functools
 import os
+import time
 from typing import Any, NamedTuple
 
 from oakum import _native
@@ -19,19 +20,24 @@ def processes(uuid: str) -> list[Process]:
     import pynvml
 
     try:
-        listed = pynvml.nvmlDeviceGetComputeRunningProcesses(_card(uuid))
+        with _native.Inquiry() as is_present:  # NVML blocks in a process that is away.
+            listed = pynvml.nvmlDeviceGetComputeRunningProcesses(_card(uuid)) if is_present else []
     except pynvml.NVMLError:
         return []
     return [Process(entry.pid, entry.usedGpuMemory) for entry in listed if entry.usedGpuMemory]
 
 
 def free_memory(uuid: str) -> int | None:
-    import pynvml
+    if _native.is_away():
+        return _free_from_outside(uuid, int(time.monotonic()))
+    _native.load_front()  # NVML loads the driver, after which install() would come too late.
+    return _native.free_on_card(uuid)
 
-    try:
-        return int(pynvml.nvmlDeviceGetMemoryInfo(_card(uuid)).free)
-    except pynvml.NVMLError:
-        return None
+
+@functools.lru_cache(maxsize=64)
+def _free_from_outside(uuid: str, second: int) -> int | None:
+    """Each reading takes a process."""
+    return _native.free_on_card(uuid)
 
 
 def find_self(listed: list[Process], pid: int, at_least: int) -> Process | None:
@@ -55,5 +61,5 @@ def _card(uuid: str) -> Any:
 def _start(pid: int) -> None:
     import pynvml
 
-    _native.load_front()  # NVML loads the driver, after which install() would come too late.
+    _native.load_front()
     pynvml.nvmlInit()

@@ -63,7 +63,9 @@ def report(*devices: object) -> Report:
 def explain(device: Device, needed: int | None = None) -> str:
     """Why memory ran out on the device, and then its table."""
     holdings = survey(device)
-    return f"{holdings.why(needed)}\n\n{_text(holdings)}"
+    refusal = _native.recent_refusal()
+    why = " ".join(filter(None, [holdings.why(needed), refusal and refusal[1]]))
+    return f"{why}\n\n{_text(holdings)}"
 
 
 def _in_use() -> list[Device]:

@@ -21,15 +21,17 @@ def visiting(index: int) -> Iterator[list[Adapter]]:
     """Makes a running GPU the thread's CUDA device for a block, and gives the frameworks that may use it.
 
     Libraries act on the thread's device, and would make a context on GPU 0 if the thread had none.
+    The block does not count as work, and gives no frameworks while the process is away.
     """
-    if not is_running(index):
-        yield []
-        return
-    binding = _native.bind_thread(index)
-    try:
-        yield frameworks.started()
-    finally:
-        _native.restore_thread(binding, frameworks.relies_on_a_context())
+    with _native.Inquiry() as is_present:
+        if not (is_present and is_running(index)):
+            yield []
+            return
+        binding = _native.bind_thread(index)
+        try:
+            yield frameworks.started()
+        finally:
+            _native.restore_thread(binding, frameworks.relies_on_a_context())
 
 
 def empty_cache(index: int) -> int:

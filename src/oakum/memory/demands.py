@@ -1,8 +1,12 @@
 """Reads memory settings before anything is changed, for ``install`` and ``oakum run``."""
 
+import contextlib
+import math
+import numbers
 import os
 from collections.abc import Mapping
 
+from oakum import _native
 from oakum.core.sizes import parse_size
 from oakum.memory.settings import configure
 
@@ -32,3 +36,24 @@ def names_a_pool(settings: Mapping[str, object]) -> bool:
 def limits(settings: Mapping[str, object]) -> bool:
     """Whether these settings themselves set a limit."""
     return str(settings.get("limit")).strip().lower() not in ("none", "unlimited")
+
+
+def read_idle(value: object) -> float | str | None:
+    """Seconds, or ``"needed"``, or None. Text may have units."""
+    if isinstance(value, str):
+        word = value.strip().lower()
+        if word in ("needed", "none", "inf"):
+            return word if word == "needed" else None
+        with contextlib.suppress(ValueError):
+            value = _native.parse_seconds("idle", value)
+    if value is not None and (
+        isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0
+    ):
+        raise ValueError(f'idle must be a time above 0, such as 300 or "5m", or "needed", not {value!r:.80}.')
+    return None if value is None or value == math.inf else float(value)
+
+
+def idle_seconds(value: object) -> float | None:
+    """Infinity stands for ``"needed"``."""
+    idle = read_idle(value)
+    return math.inf if isinstance(idle, str) else idle

@@ -16,7 +16,7 @@ _WAYS_OUT = "Call oakum.install() before importing any GPU library, or start the
 _has_warned = False
 
 
-def install(*, adopt: bool = False, **settings: object) -> None:
+def install(*, adopt: bool = False, idle: float | str | None = None, **settings: object) -> None:
     """Holds every GPU library in this process to one limit. Call it before importing them::
 
         import oakum
@@ -26,6 +26,8 @@ def install(*, adopt: bool = False, **settings: object) -> None:
     Every library keeps its allocator and gets ordinary memory from the driver, which is counted: past
     ``limit`` the library raises its own out-of-memory error. With ``pool``, CuPy allocates from Oakum's pool.
     With ``adopt``, or ``spill``, all libraries' memory comes from there, so that it can spill and sleep.
+    With ``idle`` the process leaves the card after so many quiet seconds, or with ``"needed"`` only for a
+    neighbour, and its next CUDA call brings it back.
 
     The settings are those of ``configure``, for every device. Calling it again is harmless, and adoption
     stays on. It does not start the driver. If another library has already loaded the driver, it raises
@@ -35,13 +37,23 @@ def install(*, adopt: bool = False, **settings: object) -> None:
         raise ValueError(f"adopt must be True or False, not {adopt!r}.")
     demands.check(settings)
     spills = demands.spills(settings)
+    idle_seconds = demands.idle_seconds(idle)
     outcome = _native.take_charge(adopt=False)
+    if idle_seconds and outcome != "no_driver" and not _native.has_gate():
+        raise Unavailable(
+            "install() comes too late for idle: another library has already used the NVIDIA driver. Nothing "
+            f"was changed. {_WAYS_OUT.replace('`oakum run`', '`oakum run --idle`')}"
+        )
     if outcome == "too_late":
         _refuse_what_needs_the_front(adopt, spills, settings)
     configure(None, settings)
     if outcome == "done" and (adopt or spills):  # Last, since it cannot be undone.
         notices.listen()
         _native.take_charge(adopt=True)
+    if idle_seconds:
+        _native.set_idle(idle_seconds)
+    if outcome == "done" and _native.idle_setting():
+        notices.listen()
     announce_captures(_native.begin_capture)
     # Legacy IPC refuses the pool's memory, so CuPy moves there only if a setting asks for that.
     if adopt or spills or demands.names_a_pool(settings):

@@ -7,12 +7,23 @@ import atexit
 import contextlib
 import os
 import threading
+from typing import Any
 
 from oakum import _native
-from oakum.core.events import emit
+from oakum.core.errors import OakumError
+from oakum.core.events import Event, publish
 from oakum.core.locks import new_lock
+from oakum.memory import caches
 
-_REASONS = {"spill": "no_room", "wake": "allocation", "ipc_refused": "adopted", "refused": "error"}
+_REASONS = {
+    "spill": "no_room",
+    "ipc_refused": "adopted",
+    "refused": "error",
+    "stay": "cannot_leave",
+    "wait": "no_room",
+    "no_room": "neighbours",
+    "lost": "restore_failed",
+}
 
 # Reentrant, because an event's callback may call something that delivers.
 _lock = new_lock()
@@ -41,11 +52,30 @@ def deliver() -> None:
             while data := os.read(_pipe[0], 1 << 16):
                 _unread.extend(data)
         while length := _unread.find(b"\n") + 1:
-            notice = json.loads(_unread[:length].decode(errors="replace"))
+            line = _unread[:length]
             del _unread[:length]
-            kind, index = notice["kind"], notice["device"]
-            device = f"cuda:{index}" if index >= 0 else None
-            emit(kind, device, "pool", _REASONS.get(kind, kind), bytes=notice["bytes"], text=notice["text"])
+            notice = json.loads(line.decode(errors="replace"))
+            if notice["kind"] == "trim":
+                _trim()
+            else:
+                publish(as_event(notice))
+
+
+def as_event(notice: dict[str, Any]) -> Event:
+    kind, index = notice["kind"], notice["device"]
+    details = {"bytes": notice["bytes"], "text": notice["text"]}
+    if notice["seconds"]:
+        details["seconds"] = notice["seconds"]
+    reason = notice["reason"] or _REASONS.get(kind, kind)
+    return Event(kind, notice["time"], f"cuda:{index}" if index >= 0 else None, "pool", reason, details)
+
+
+def _trim() -> None:
+    """The process is about to leave the card, or a neighbour needs room."""
+    with contextlib.suppress(OakumError, RuntimeError):  # It has begun to use the GPU again.
+        for index in _native.active_gpus():
+            caches.empty_cache(index)
+    _native.note_trimmed()
 
 
 def _watch(descriptor: int) -> None:

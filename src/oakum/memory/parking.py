@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from oakum import _native
 from oakum.core.events import emit
@@ -15,25 +15,31 @@ sleepers: set[int] = set()
 
 # Reentrant, because emptying a cache can run a finalizer that makes a guarded call.
 _lock = new_lock()
+_told: set[str] = set()
 
 
 @dataclass(frozen=True, slots=True)
 class Parked:
-    """What ``sleep`` did, in bytes. ``left`` is still on the GPU, and ``left_by`` says whose it is."""
+    """What ``sleep`` did, in bytes. ``left`` is still on the GPU, and ``left_by`` says whose it is.
+
+    ``stayed`` says why the context is still there, if it was asked to go.
+    """
 
     parked: int = 0
     left: int = 0
     left_by: dict[str, int] = field(default_factory=dict, hash=False)
+    stayed: str | None = None
 
     def __str__(self) -> str:
         owners = ", ".join(f"{name} {format_size(size)}" for name, size in self.left_by.items())
         left = f"; {format_size(self.left)} left on the GPU ({owners})" if self.left else ""
-        return f"{format_size(self.parked)} parked{left}"
+        stayed = f"; the context stays because {self.stayed}" if self.stayed else ""
+        return f"{format_size(self.parked)} parked{left}{stayed}"
 
 
 def sleep(index: int, refuse_if_in_use: Callable[[], None]) -> Parked:
     """The GPU joins ``sleepers`` before the check, so a call that the check misses waits in ``wake``."""
-    if index not in _native.active_gpus():
+    if index not in _native.active_gpus() or _native.is_away():
         return Parked()
     notices.listen()
     notices.deliver()
@@ -60,7 +66,28 @@ def sleep(index: int, refuse_if_in_use: Callable[[], None]) -> Parked:
     return result
 
 
+def leave(index: int, refuse_if_in_use: Callable[[], None]) -> Parked:
+    """Takes the whole process off every card. If it cannot go, the GPU sleeps as far as it can."""
+    if not (active := _native.active_gpus()) or _native.is_away():
+        return Parked()
+    notices.listen()
+    refuse_if_in_use()
+    if not (obstacle := _native.reason_to_stay()):
+        for each in active:
+            _native.synchronize(each)  # It refuses during a capture, which emptying caches would spoil.
+            caches.empty_cache(each)
+        size, obstacle = _native.leave_card("requested")
+        notices.deliver()
+        if not obstacle:
+            return Parked(size)
+    if obstacle not in _told:
+        _told.add(obstacle)
+        emit("stay", None, "pool", "cannot_leave", text=f"This process stays on the card because {obstacle}.")
+    return replace(sleep(index, refuse_if_in_use), stayed=obstacle)
+
+
 def wake(index: int, reason: str) -> int:
+    returned = _native.return_to_card()
     with _lock:
         was_asleep = _native.is_asleep(index)
         size = _native.wake(index) if was_asleep else 0
@@ -68,7 +95,7 @@ def wake(index: int, reason: str) -> int:
     notices.deliver()
     if was_asleep:
         emit("wake", f"cuda:{index}", "pool", reason, bytes=size)
-    return size
+    return returned + size
 
 
 def _left_by(index: int, left: int) -> dict[str, int]:

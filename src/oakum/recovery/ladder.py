@@ -4,7 +4,8 @@ import threading
 from concurrent.futures import CancelledError
 from typing import Any
 
-from oakum.core.classification import Fault, summarize
+from oakum import _native
+from oakum.core.classification import Fault, needed_bytes, summarize
 from oakum.core.errors import TooLarge
 from oakum.core.events import emit
 from oakum.devices import copies
@@ -146,6 +147,9 @@ class Ladder:
         elif crowded and not isinstance(failure.error, TooLarge) and self._get_alone():
             self._tried["running alone"] = None
             self._announce("retry", failure, step="alone")
+        elif self._ask_neighbours(failure):
+            self._tried["asking the neighbours"] = None
+            self._announce("retry", failure, step="neighbours")
         elif size > 1:
             self._size, self._known, self._shrunk = (size + 1) // 2, 0, True
             self._announce("split", failure, size=size, new_size=self._size)
@@ -172,6 +176,15 @@ class Ladder:
         if call.batch is not None:
             self._room = max(self._room, leftovers.room(device))
         return released
+
+    def _ask_neighbours(self, failure: Failure) -> bool:
+        """For a shortage that the core did not see. Its own limit is no reason."""
+        device = self._device
+        if device.type == "cpu" or isinstance(failure.error, TooLarge):
+            return False
+        index, needed = device._ordinal, needed_bytes(failure.error) or 0
+        is_limited = _native.room(index) <= max(needed, _native.device_memory(index)[0])
+        return not is_limited and _native.make_room(index, needed)
 
     def _get_alone(self) -> bool:
         if not self._may_be_alone:

@@ -99,6 +99,7 @@ class Plan(Record):
     timeout: float | None
     load_timeout: float | None
     idle: float | None
+    """Infinity if it leaves only for a neighbour."""
     queue: int
     queue_bytes: int
     rules: Rules
@@ -319,6 +320,8 @@ class Fork(Message):
     device: str
     is_fallback: bool
     is_one_of_many: bool
+    group: int = 0
+    """The service's id among the neighbours on that GPU."""
 
 
 # To and from a worker
@@ -349,6 +352,35 @@ class Exit(Message):
     parks: bool
 
 
+class Leave(Message):
+    """The worker leaves its GPU, or exits if it cannot. ``parks`` is as in ``Exit``."""
+
+    parks: bool
+    reason: str
+
+
+class Released(Message):
+    """A worker that is leaving has unmapped the shared weights."""
+
+
+class Left(Message):
+    size: int
+
+
+class Return(Message):
+    """The first to return makes room for the weights, and ``others`` more bytes. The rest have None."""
+
+    others: int | None
+
+
+class Returned(Message):
+    pass
+
+
+class StepAside(Message):
+    """The worker exits, because it cannot return or a neighbour is ahead of it. That is no failure."""
+
+
 class Ready(Message):
     footprint: int
     limit: int | None
@@ -356,6 +388,7 @@ class Ready(Message):
     methods: dict[str, Rules]
     yields: dict[str, bool]
     """For every method, whether it is a generator."""
+    card: str | None = None
 
 
 class Mismatch(Message):
@@ -429,5 +462,7 @@ from_client = decoder(Submit, Submits, Cancel, Credit, Release, Blocked, AwaitRe
 to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Note, Draining, Promoted, Ended)
 from_template = decoder(Importing, Spoiled)
 to_template = decoder(Imports, Fork)
-from_worker = decoder(Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note)
-to_worker = decoder(Runs, Credit, Release, Exit)
+from_worker = decoder(
+    Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note, Released, Left, Returned, StepAside
+)
+to_worker = decoder(Runs, Credit, Release, Exit, Leave, Return)

@@ -17,6 +17,7 @@ from oakum.core.spelling import suggest
 from oakum.devices.builders import why_unfit
 from oakum.devices.device import cpu, current, preferred, usable
 from oakum.frameworks import forking, generators, switches
+from oakum.memory import demands
 from oakum.memory.settings import configure
 from oakum.recovery.policy import OPTIONS as POLICY_OPTIONS
 from oakum.recovery.policy import Policy, read_policy
@@ -149,7 +150,7 @@ def read_settings(
         cpu_workers=cpu_slots or worker_count,
         timeout=seconds("timeout", timeout),
         load_timeout=seconds("load_timeout", load_timeout),
-        idle=seconds("idle", idle),
+        idle=demands.idle_seconds(idle),
         queue=whole_number("queue", queue),
         queue_bytes=largest,
         rules=rules_of(dataclasses.replace(policy, devices=None), lambda slots: ""),

@@ -2,7 +2,9 @@
 
 import contextlib
 import fcntl
+import glob
 import os
+import shutil
 from collections.abc import Iterable, Iterator
 
 import oakum
@@ -13,7 +15,7 @@ from oakum.core.sizes import format_size, parse_size
 __all__ = ["simulated_environment"]
 
 DRIVERS = {
-    "old": "CUDA 12.2, no context fence",
+    "old": "CUDA 12.2, no context fence or checkpoints",
     "oldest": "CUDA 12.0, no host pages either",
     "no-vmm": "no virtual memory management",
     "no-pools": "no stream-ordered memory",
@@ -25,6 +27,9 @@ DRIVERS = {
 MAX_GPUS = 16
 MIN_MEMORY = 2 << 20
 MAX_MEMORY = 1 << 40
+
+# Each simulated machine has neighbours of its own.
+_FOLDERS = "/dev/shm/oakum-simulator-"
 
 
 def simulator_folder() -> str:
@@ -59,8 +64,11 @@ def simulated_environment(
     # The ledger has no name to clean up. Its descriptor is high, clear of those that shell scripts redirect.
     with open(memfd.create("oakum-simulator"), "rb") as file:
         ledger = fcntl.fcntl(file, fcntl.F_DUPFD, 100)
+    neighbours = f"{_FOLDERS}{os.getuid()}-{os.getpid()}-{ledger}"
+    _sweep_folders()
     try:
         yield {
+            "OAKUM_NEIGHBOURS": neighbours,
             "LD_LIBRARY_PATH": libraries,
             "OAKUM_SIMULATOR_GPUS": str(gpus),
             "OAKUM_SIMULATOR_MEMORY": str(size),
@@ -69,3 +77,12 @@ def simulated_environment(
         }
     finally:
         os.close(ledger)
+        shutil.rmtree(neighbours, ignore_errors=True)
+
+
+def _sweep_folders() -> None:
+    """The launcher becomes its command, and so cannot clean up after it."""
+    for folder in glob.glob(f"{_FOLDERS}{os.getuid()}-*-*"):
+        _, pid, ledger = folder.rsplit("-", 2)
+        if not os.path.exists(f"/proc/{pid}/fd/{ledger}"):
+            shutil.rmtree(folder, ignore_errors=True)

@@ -4,7 +4,6 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from oakum import _native, frameworks
 from oakum.core.errors import OakumError
@@ -102,21 +101,20 @@ def _add_uncounted_frameworks(readings: dict[str, Reading]) -> None:
     for index in _native.active_gpus():
         reading = _reading_of(readings, index)
         # A dead context has nothing to tell.
-        with contextlib.suppress(OakumError, RuntimeError), _on(index, needed=bool(started)):
-            for framework in started:
-                if size := sum(framework.usage(index)):
-                    reading.held[framework.name] += size
+        with contextlib.suppress(OakumError, RuntimeError), _native.Inquiry() as is_present:
+            if is_present and started:
+                with _on(index):
+                    reading.held += Counter({each.name: sum(each.usage(index)) for each in started})
 
 
 @contextlib.contextmanager
-def _on(index: int, *, needed: bool) -> Iterator[None]:
+def _on(index: int) -> Iterator[None]:
     """Unlike ``caches.visiting`` it asks the context nothing, so it cannot disturb a graph capture."""
-    binding: Any = _native.bind_thread(index) if needed else None
+    binding = _native.bind_thread(index)
     try:
         yield
     finally:
-        if needed:
-            _native.restore_thread(binding)
+        _native.restore_thread(binding)
 
 
 def _add_services(readings: dict[str, Reading], services: list[Summary]) -> None:

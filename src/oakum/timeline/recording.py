@@ -5,9 +5,10 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from oakum.core.classification import summarize
+from oakum.core.events import Event
 from oakum.core.sizes import format_size, parse_size
 from oakum.timeline.file import TraceFile
 from oakum.timeline.readings import Reader
@@ -65,13 +66,13 @@ class Recording:
         """What ``OAKUM_RECORDING`` must hold for another program to add its calls and events."""
         return self._file.address
 
-    def start(self, ledger: str | None = None) -> None:
-        """With a ``ledger``, the memory is that of the processes which share it."""
+    def start(self, ledger: str | None = None, news: Callable[[], Iterable[Event]] = tuple) -> None:
+        """With a ``ledger``, the memory is that of the processes which share it, as are the ``news``."""
         self._scribe.listen()
         reader = Reader(ledger)
         if ledger is None:  # Before the block can change anything.
             self._take_reading(reader)
-        thread = threading.Thread(target=self._watch, args=[reader], name="oakum-record", daemon=True)
+        thread = threading.Thread(target=self._watch, args=[reader, news], name="oakum-record", daemon=True)
         thread.start()
         self._thread = thread
 
@@ -93,10 +94,12 @@ class Recording:
         if self._wakeups.empty():
             self._wakeups.put(None)
 
-    def _watch(self, reader: Reader) -> None:
+    def _watch(self, reader: Reader, news: Callable[[], Iterable[Event]]) -> None:
         try:
             while self._file.is_open:
                 is_last = self._is_closing
+                for event in news():
+                    self._scribe.event(event)
                 self._take_reading(reader)
                 if is_last:
                     return

@@ -27,7 +27,7 @@ class Options(TypedDict, total=False):
     concurrency: int
     timeout: float | None
     load_timeout: float | None
-    idle: float | None
+    idle: float | str | None
     queue: int
     queue_bytes: Size
     cpu_load: Loader | None

@@ -40,7 +40,8 @@ class Service(Client[P, R]):
     ``workers``, ``standby``: processes for each device. A standby is loaded, and takes over at once.
     ``concurrency``: how many requests a worker runs at once. Above 1 the model must be thread-safe.
     ``timeout``, ``load_timeout``: seconds that a request, or ``load``, may run before its worker is killed.
-    ``idle``: quiet seconds after which the service leaves the GPU, until the next request.
+    ``idle``: quiet seconds after which the service leaves the GPU, until the next request. With it, or
+    with ``"needed"``, the service also makes room for its neighbours.
     ``queue``, ``queue_bytes``: how much may wait, from all clients. No call or result may be larger.
     ``cpu_load``: the loader for workers on the CPU, if it is not ``load``.
     ``preload``: modules to import once, before workers are forked. By default the frameworks in use.
@@ -75,7 +76,7 @@ class Service(Client[P, R]):
         concurrency: int = 1,
         timeout: float | None = None,
         load_timeout: float | None = 600,
-        idle: float | None = None,
+        idle: float | str | None = None,
         queue: int = 1024,
         queue_bytes: int | str = "1GiB",
         cpu_load: Loader | None = None,

@@ -77,6 +77,21 @@ class Stop(Action):
     parks: bool
 
 
+class Leave(Action):
+    """Asks an idle worker to leave its GPU. One that cannot exits."""
+
+    worker: Worker
+    parks: bool
+    reason: str
+
+
+class Return(Action):
+    """``others`` is as in the message."""
+
+    worker: Worker
+    others: int | None
+
+
 class Kill(Action):
     worker: Worker
 

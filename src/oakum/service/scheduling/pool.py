@@ -5,9 +5,20 @@ from typing import Any
 
 from oakum.core.sizes import format_size
 from oakum.service.protocol import CPU, HEAD_START, Plan, Problem
-from oakum.service.scheduling.actions import Action, Emit, Kill, Notify, Recall, Start, Stop, Vacate
+from oakum.service.scheduling.actions import (
+    Action,
+    Emit,
+    Kill,
+    Leave,
+    Notify,
+    Recall,
+    Return,
+    Start,
+    Stop,
+    Vacate,
+)
 from oakum.service.scheduling.budget import Budget
-from oakum.service.scheduling.state import Notice, State, Worker
+from oakum.service.scheduling.state import Notice, Standing, State, Worker
 
 LOAD_ATTEMPTS = 3
 #: For a worker that has nothing left to do but exit.
@@ -51,9 +62,14 @@ class Pool:
         self._may_pass, self._lacks_room = True, False
         self._start_at = self._retry_at = self._ready_at = self._grace = 0.0
         self._is_outage_reported = self._is_vacating = self._must_park = False
+        self._sleeps_for, self._arrived_at = "idle", 0.0
 
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers if worker.state in states]
+
+    @property
+    def on_device(self) -> list[Worker]:
+        return [worker for worker in self.workers if worker.state is not State.away]
 
     @property
     def is_tight(self) -> bool:
@@ -82,6 +98,16 @@ class Pool:
     def is_down(self) -> bool:
         return self.trouble is not None and not self.serving
 
+    def standing(self, now: float) -> Standing:
+        busy = [worker for worker in self.workers if worker.requests]
+        state = "arriving" if self.is_starting and not self.trouble else "present"
+        if self._is_vacating or self.having(State.leaving):
+            state = "leaving"
+        elif not self.is_awake:
+            state = "away"
+        obstacle = "it has a stream open" if any(map(_streams, busy)) else ""
+        return Standing(state, self._arrived_at, now if busy else max(self.used_at, self._ready_at), obstacle)
+
     # What happens to it
 
     def wake(self) -> None:
@@ -91,16 +117,35 @@ class Pool:
             if self.has_loaded:
                 self._out.append(Emit("wake", self.device, "request"))
 
-    def sleep(self, now: float, *, parks: bool = True) -> None:
-        """Its workers finish what they are running, and then it leaves the device."""
+    def sleep(self, now: float, *, parks: bool = True, keeps_for: str | None = None) -> None:
+        """Its workers finish what they are running, and then it leaves the device.
+
+        They exit, unless ``keeps_for`` gives the reason of a sleep from which they are to return.
+        """
+        self._sleeps_for = keeps_for or self._sleeps_for
         self.is_awake, self._is_outage_reported = False, False
         self._is_vacating = True
         self._must_park = parks and bool(self.having(State.active, State.standby, State.draining))
         self.forget_failures()
+        if not keeps_for:
+            self._keep_none(now)
         for worker in self.having(State.loading, State.active, State.standby):
+            is_fit = worker.has_loaded and not (worker.is_stale or worker.limit_passed)
+            worker.is_kept = is_fit and bool(keeps_for) and self.device != CPU
             self.retire(worker, now)
 
+    def _keep_none(self, now: float) -> None:
+        for worker in self.workers:
+            worker.is_kept = False
+        for worker in self.having(State.leaving, State.away):
+            self.retire(worker, now)
+
+    def note_left(self, worker: Worker, size: int, now: float) -> None:
+        self._move(worker, State.away, now)
+        worker.size_away, worker.kill_at, worker.is_kept = size, math.inf, False
+
     def restart(self, now: float) -> None:
+        self._keep_none(now)
         if self.is_fallback:  # Nothing waits for these, and they start again when they are next needed.
             self.is_awake = False
         for worker in self.having(State.loading, State.active, State.standby):
@@ -114,17 +159,21 @@ class Pool:
         self._start_at, self._is_outage_reported = 0.0, False
 
     def retire(self, worker: Worker, now: float) -> None:
-        """It exits in good order, once it has finished its requests."""
-        if worker.state is State.loading:
+        """It exits in good order, or leaves if it is kept, once it has finished its requests."""
+        if worker.state is State.loading and not worker.has_loaded:
             self.kill(worker, now)
         elif worker.requests:
             self._move(worker, State.draining, now)
         elif worker.state is not State.exiting:
-            parks, self._must_park = self._must_park, False
-            self._move(worker, State.exiting, now)
-            worker.is_accounted_for = True
-            worker.kill_at = now + ((self._plan.load_timeout or math.inf) if parks else EXIT_SECONDS)
-            self._out.append(Stop(worker, parks))
+            parks = self._must_park and worker.state not in (State.leaving, State.away)
+            self._must_park &= not parks
+            is_slow = parks or worker.is_kept
+            self._move(worker, State.leaving if worker.is_kept else State.exiting, now)
+            worker.is_accounted_for, worker.has_released = True, False
+            worker.kill_at = now + ((self._plan.load_timeout or math.inf) if is_slow else EXIT_SECONDS)
+            self._out.append(
+                Leave(worker, parks, self._sleeps_for) if worker.is_kept else Stop(worker, parks)
+            )
 
     def count_towards_limits(self, worker: Worker, answered: int, is_too_large: bool) -> bool:
         """Returns whether it has just passed one."""
@@ -152,6 +201,7 @@ class Pool:
     def welcome(self, worker: Worker, footprint: int, limit: int | None, now: float) -> None:
         self._move(worker, State.standby, now)
         worker.has_loaded = self.has_loaded = True
+        self._arrived_at = now if self.is_starting else self._arrived_at
         self._ready_at, self.is_starting = now, False
         if self._is_outage_reported:
             self._is_outage_reported = False
@@ -217,10 +267,10 @@ class Pool:
             self._move(worker, State.active, now)
         if may_sleep:
             due = min(due, self._sleep_if_idle(now))
-        if self._is_vacating and not self.workers:
+        if self._is_vacating and all(worker.has_released for worker in self.on_device):
             self._out.append(Vacate(self.version, self.device))
-            self._is_vacating, self._budget = False, None
-        if may_start and self.is_awake and not self._is_vacating:
+            self._is_vacating, self._budget = False, self._budget if self.workers else None
+        if may_start and self.is_awake and not self._is_vacating and not self._bring_back(now):
             due = min(due, self._start_workers(now))
         return due
 
@@ -283,6 +333,18 @@ class Pool:
             if worker.requests:
                 self._out.append(Recall(worker, list(worker.requests)))
 
+    def _bring_back(self, now: float) -> bool:
+        """One returns first, and makes room for all. True while new workers must wait for that."""
+        away = self.having(State.away)
+        if self.having(State.leaving) or (self.is_starting and away and self.having(State.loading)):
+            return True
+        for worker in away[:1] if self.is_starting else away:
+            self._move(worker, State.loading, now)
+            worker.is_accounted_for = worker.has_released = False
+            others = sum(each.size_away for each in away[1:]) if self.is_starting else None
+            self._out.append(Return(worker, others))
+        return bool(self.having(State.away))
+
     def _start_workers(self, now: float) -> float:
         loading = self.having(State.loading)
         placed = self.serving + self.having(State.standby) + loading
@@ -318,7 +380,7 @@ class Pool:
         if now < quiet_since + idle or not (self.is_complete or self.trouble):
             return max(quiet_since + idle, now + 0.01)
         self._out.append(Emit("sleep", self.device, "idle", {"seconds": idle}))
-        self.sleep(now)
+        self.sleep(now, keeps_for="idle")
         return math.inf
 
     def _give_up(self, problem: Problem) -> None:

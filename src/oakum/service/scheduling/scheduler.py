@@ -8,7 +8,7 @@ from typing import Any
 from oakum.service.protocol import CPU, Plan, Problem, Rules
 from oakum.service.scheduling.actions import Action, CloseStream, Emit, Forget, Pass, Recall, Resolve
 from oakum.service.scheduling.dispatcher import Dispatcher
-from oakum.service.scheduling.state import Client, Progress, Request, State, Worker
+from oakum.service.scheduling.state import Client, Progress, Request, Standing, State, Worker
 from oakum.service.scheduling.verdicts import Verdicts
 from oakum.service.scheduling.versions import Version, Versions
 
@@ -57,6 +57,20 @@ class Scheduler:
                 reason if any(pool.trouble for pool in self.versions.current.primary) else behind,
             )
         return state, is_ok, reason
+
+    def standing(self, device: str, now: float) -> Standing:
+        standing = self.versions.current.pools[device].standing(now)
+        return standing._replace(state="arriving") if self.versions.next else standing
+
+    # From neighbours
+
+    def leave_for(self, neighbour: str, device: str, now: float) -> None:
+        """What is waiting wakes the pool again, and it then takes its turn."""
+        standing = self.standing(device, now)
+        if self._plan.idle and standing.state == "present" and not (standing.obstacle or self.is_closing):
+            self.actions.append(Emit("sleep", device, "neighbour", {"neighbour": neighbour}))
+            self.versions.current.pools[device].sleep(now, keeps_for="neighbour")
+            self._settle(now)
 
     # From clients
 
@@ -152,6 +166,30 @@ class Scheduler:
                 worker.pool.version.methods = methods
             self._settle(now)
 
+    def released(self, worker: Worker, now: float) -> None:
+        worker.has_released = worker.state is State.leaving
+        self._settle(now)
+
+    def left(self, worker: Worker, size: int, now: float) -> None:
+        if worker.state is State.leaving:
+            worker.pool.note_left(worker, size, now)
+            self._settle(now)
+
+    def returned(self, worker: Worker, now: float) -> None:
+        if worker.state is State.loading:
+            worker.pool.welcome(worker, 0, None, now)
+            self._settle(now)
+
+    def stepped_aside(self, worker: Worker, now: float) -> None:
+        """It goes on to exit. If nothing serves, the weights go too, since they may be what is in the way."""
+        pool, was_loading = worker.pool, worker.state is State.loading
+        pool.write_off(worker, now)
+        worker.is_accounted_for, worker.kill_at = True, min(worker.kill_at, now + _HURRIED_SECONDS)
+        if was_loading and pool.is_starting and pool.is_awake:
+            pool.sleep(now, keeps_for="neighbour")
+            pool.is_awake = True
+        self._settle(now)
+
     def load_failed(
         self, worker: Worker, problem: Problem, now: float, *, lacked_room: bool, may_pass: bool
     ) -> None:
@@ -194,6 +232,7 @@ class Scheduler:
             dispatcher.requeue(moving)
         if kept and worker.state is not State.exiting:
             self.actions.append(Emit("restart", worker.device, "out_of_memory", {"kept": kept}, worker))
+            worker.is_kept = False
         if is_leaving := kept or worker.state in _LEAVING:
             worker.pool.retire(worker, now)
         elif is_too_large or self._plan.max_requests:

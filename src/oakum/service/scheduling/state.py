@@ -89,13 +89,16 @@ class Lane:
 
 
 class State(enum.Enum):
-    """A worker only ever moves down this list."""
+    """A worker only ever moves down this list, except that one which is away goes back to ``loading``."""
 
     loading = "loading"
     standby = "standby"
     active = "active"
     draining = "draining"
     """It finishes its requests, and takes no more."""
+    leaving = "leaving"
+    away = "away"
+    """Its process lives, and holds nothing on the GPU."""
     exiting = "exiting"
     """It has been told to exit, has been killed, or is dying. It may still hold memory."""
 
@@ -132,6 +135,11 @@ class Worker:
     """When its last request ended."""
     is_stale: bool = False
     """A restart is to replace it."""
+    is_kept: bool = False
+    """Its pool is going to sleep, and it is to leave the GPU without exiting."""
+    has_released: bool = False
+    """It is leaving, and has let go of the shared weights."""
+    size_away: int = 0
     answered: int = 0
     limit_passed: str | None = None
     """``max_requests`` or ``max_host_memory``, once it is due to be recycled."""
@@ -143,6 +151,15 @@ class Worker:
     notice: Notice | None = None
     process: Any = None
     """The supervisor's."""
+
+
+class Standing(NamedTuple):
+    """How a service stands on one GPU, for its neighbours."""
+
+    state: str
+    since: float
+    quiet_since: float
+    obstacle: str
 
 
 class Progress(NamedTuple):

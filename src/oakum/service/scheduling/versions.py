@@ -85,7 +85,7 @@ class Versions:
     def next_failed(self, problem: Problem, now: float, *, lacked_room: bool) -> None:
         assert self.next is not None
         others = [version for version in self if version is not self.next]
-        if lacked_room and any(pool.workers for version in others for pool in version.primary):
+        if lacked_room and any(pool.on_device for version in others for pool in version.primary):
             self._make_way(now)
             return
         error = problem.text.partition("\n")[0]
@@ -126,6 +126,8 @@ class Versions:
             len(pool.having(State.active, State.standby)) >= pool.size for pool in self.next.primary
         ):
             self._promote(self.next, now)
+        for device in self._devices if self._awaiting_ready else ():  # It may have left for a neighbour.
+            self.wake(device)
         if any(worker.limit_passed for worker in self.current.workers):
             self._answer_waiters()  # Under load it may be complete only until the recycling below.
         due = math.inf
@@ -154,7 +156,7 @@ class Versions:
 
     def _is_in_the_way(self, device: str) -> bool:
         others = (version for version in self if version is not self.next)
-        return self.is_making_way and any(version.pools[device].workers for version in others)
+        return self.is_making_way and any(version.pools[device].on_device for version in others)
 
     def _promote(self, version: Version, now: float) -> None:
         self._discard(self.current, now)
@@ -203,7 +205,7 @@ class Versions:
         if self.is_making_way or (awake and all(pool.is_starting and not pool.trouble for pool in awake)):
             return "starting", any(pool.has_loaded for pool in pools), None
         if not awake:
-            return "ready" if any(pool.workers for pool in pools) else "asleep", True, None
+            return "ready" if any(pool.on_device for pool in pools) else "asleep", True, None
         reasons = [pool.trouble.text.partition("\n")[0] for pool in awake if pool.trouble]
         if all(pool.is_down for pool in pools):
             falls_back = any(each.fallback for each in rules) and not self.current.pools[CPU].is_down

@@ -91,6 +91,7 @@ class Supervisor:
         self._clients.tick(now)
         self.workers.check_templates(now)
         self._reporter.forget_memory()
+        self.workers.neighbours.publish()
 
     def _tick(self, now: float) -> None:
         self.act()
@@ -139,6 +140,7 @@ class Supervisor:
 
     def _finish(self) -> None:
         """Hands over the last answers and output."""
+        self.workers.neighbours.close()
         began = time.monotonic()
         for peer in self._clients.all:
             deadline = began + (_LONGEST_EXIT if peer is self._clients.owner else _LAST_WORDS_SECONDS)
@@ -173,6 +175,7 @@ class Supervisor:
                 self._reporter.publish()
             self._carry_out_all(batch)
             if has_changed:
+                self.workers.neighbours.publish()
                 for worker in scheduler.versions.workers():
                     if worker.process is not None:
                         worker.process.assignments.free_the_lost()
@@ -223,6 +226,10 @@ class Supervisor:
                 workers.start(worker)
             case actions.Stop(worker, parks):
                 worker.process.channel.tell(protocol.Exit(parks))
+            case actions.Leave(worker, parks, reason):
+                worker.process.channel.tell(protocol.Leave(parks, reason))
+            case actions.Return(worker, others):
+                worker.process.channel.tell(protocol.Return(others))
             case actions.Kill(worker):
                 workers.kill(worker)
             case actions.Promote(version):

@@ -7,10 +7,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from oakum import _native
 from oakum.frameworks import forking
 from oakum.service import ledgers, processes, protocol, status
 from oakum.service.logs import Output
-from oakum.service.protocol import Block, Plan, Problem
+from oakum.service.protocol import CPU, Block, Plan, Problem
 from oakum.service.scheduling.actions import Emit
 from oakum.service.scheduling.scheduler import Scheduler
 from oakum.service.scheduling.state import Notice, Request, Worker, id_of
@@ -18,6 +19,7 @@ from oakum.service.scheduling.versions import Version
 from oakum.service.supervisor.assignments import PageRows
 from oakum.service.supervisor.clients import Clients, Peer
 from oakum.service.supervisor.loop import Loop
+from oakum.service.supervisor.neighbours import Neighbours
 from oakum.service.supervisor.process import WorkerProcess
 from oakum.service.supervisor.reporting import Reporter
 from oakum.service.supervisor.templates import Template
@@ -45,6 +47,8 @@ class Workers:
         self._reporter, self._page, self._act = reporter, reporter.page, act
         self._devices = len(scheduler.versions.current.primary)
         self._environment = os.environ | forking.thread_counts(plan.workers * self._devices)
+        self._environment |= {"OAKUM_GATE": "1"} if plan.idle else {}
+        self.neighbours = Neighbours(loop, scheduler, plan)
         self._templates: dict[Template, tuple[Version, str]] = {}
         self._rows = PageRows(self._page)
         self._replies: dict[Request, protocol.Reply] = {}
@@ -82,7 +86,10 @@ class Workers:
             pool.version.source.store.attach(worker, worker.device, process.store_socket)
             self._loop.watch(process.store_socket.fileno(), partial(self._serve_weights, worker))
             files, process.far_ends = process.far_ends, []
-            order = protocol.Fork(worker.device, pool.is_fallback, self._devices > 1)
+            # Under `oakum run --idle`, the workers of a service with no idle go as any program does.
+            is_apart = worker.device == CPU or (not self._plan.idle and _native.idle_setting())
+            group = 0 if is_apart else self.neighbours.group(worker.device)
+            order = protocol.Fork(worker.device, pool.is_fallback, self._devices > 1, group)
             self.template(pool.version, worker.device).fork(order, files)
         except OSError as error:
             self._end(worker, f"no worker could be started ({error}). See `ulimit -a`.", "")
@@ -268,7 +275,8 @@ class Workers:
                     self._clients.tell(peer, protocol.Item(request.id, worker.device, parcel), files)
                 elif isinstance(parcel, Block):
                     process.channel.tell(protocol.Release(parcel))
-            case protocol.Ready(footprint, limit, imports, methods, yields):
+            case protocol.Ready(footprint, limit, imports, methods, yields, card):
+                self.neighbours.note_card(worker.device, card)
                 if version.source.yields is None or not worker.pool.is_fallback:
                     version.source.yields = yields
                 process.drain_pipes()
@@ -277,6 +285,14 @@ class Workers:
             case protocol.Mismatch(variable):
                 self.template(version, worker.device).unlearn(variable)
                 scheduler.discard(worker, now)
+            case protocol.Released():
+                scheduler.released(worker, now)
+            case protocol.Left(size):
+                scheduler.left(worker, size, now)
+            case protocol.Returned():
+                scheduler.returned(worker, now)
+            case protocol.StepAside():
+                scheduler.stepped_aside(worker, now)
             case protocol.LoadFailed(error, lacked_room, may_pass):
                 problem = Problem("Unavailable", error.summary, worker.device, error)
                 scheduler.load_failed(worker, problem, now, lacked_room=lacked_room, may_pass=may_pass)

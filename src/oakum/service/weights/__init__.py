@@ -8,6 +8,26 @@ worker opens its own share just as later ones do, and publishes it only then: wh
 its death included, leaves nothing behind.
 """
 
-from oakum.service.weights.worker import connect, explain, loaded, park, shared_weights
+from oakum.service.weights.worker import (
+    connect,
+    explain,
+    gpu_bytes,
+    is_connected,
+    loaded,
+    map_again,
+    park,
+    shared_weights,
+    unmap,
+)
 
-__all__ = ["connect", "explain", "loaded", "park", "shared_weights"]
+__all__ = [
+    "connect",
+    "explain",
+    "gpu_bytes",
+    "is_connected",
+    "loaded",
+    "map_again",
+    "park",
+    "shared_weights",
+    "unmap",
+]

@@ -22,11 +22,3 @@ def write(fd: int, offset: int, place: int, address: int, size: int) -> None:
     window = HostMapping(fd, offset - lead, lead + size, True)
     window.prefault(lead + size)
     copy_bytes(CPU, window.ptr + lead, place, address, size)
-
-
-def read(fd: int, offset: int, place: int, address: int, size: int) -> None:
-    """Copies out of the file to an address on any device."""
-    lead = offset % os.sysconf("SC_PAGESIZE")
-    window = HostMapping(fd, offset - lead, lead + size, False)
-    window.prefault(lead + size)
-    copy_bytes(place, address, CPU, window.ptr + lead, size)

@@ -49,7 +49,7 @@ class Mover:
     def finish(self) -> None:
         self._tidy()
         while self._range.mapped < self._share.layout.gpu_size:
-            self._grow()
+            self._grow(asks=True)
             self._unstage()
 
     def close(self) -> None:
@@ -72,13 +72,13 @@ class Mover:
             self._allowed = HEADROOM + self._held_at_first - self._tidy()
         try:
             while self._range.mapped < end and sum(self._chunks[len(self._share.chunks)]) <= self._allowed:
-                self._grow()
+                self._grow(asks=False)  # No neighbour need leave for a second copy.
         except OutOfMemory:
             self._allowed = 0  # The card is nearly full. There will be room when more of the old has gone.
 
-    def _grow(self) -> None:
+    def _grow(self, *, asks: bool) -> None:
         _, size = self._chunks[len(self._share.chunks)]
-        self._share.chunks.append(self._range.grow(size))
+        self._share.chunks.append(self._range.grow(size, asks))
 
     def _stage_address(self) -> int:
         if self._stage is None:

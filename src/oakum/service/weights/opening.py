@@ -1,6 +1,7 @@
 """Maps a ``Share`` read-only and puts its object together again. Also parks it on the host, and wakes it."""
 
 import io
+import os
 import pickle
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -29,13 +30,30 @@ class Mapped:
         self.has_host_copy = share.parked is not None
         self.host = HostMapping(share.host, 0, self.layout.host_size + self.layout.manifest_size, False)
         self.gpu: GpuRange | Buffer | None = None
+        self._build = os.fstat(share.host).st_ino
+        self._host_copy: HostMapping | None = None
         if share.chunks:
             self.gpu = GpuRange(index, self.layout.gpu_size)
-            for fd, (_, size) in zip(share.chunks, self.layout.chunks(), strict=True):
-                self.gpu.attach(fd, size)
+            self._attach(self.gpu, share)
         elif self.layout.gpu_size:
             self.gpu = _native.allocate_at(self.layout.gpu_size, index, 0)
-            _upload(share, index, self.gpu.ptr)
+            _native.transfer(index, self.gpu.ptr, (copy := _map_host_copy(share)).ptr, copy.size, False)
+
+    def map_again(self, memory: GpuRange, share: Share) -> bool:
+        """At the addresses that it had. False if ``share`` has been built anew since."""
+        if share.host is None or os.fstat(share.host).st_ino != self._build:
+            return False
+        if share.asleep:
+            # Kept, since mapping the pages again would take as long as the copy.
+            self._host_copy = self._host_copy or _map_host_copy(share)
+            wake(share, self.index, self._host_copy)
+        self._attach(memory, share)
+        self.has_host_copy = share.parked is not None
+        return True
+
+    def _attach(self, memory: GpuRange, share: Share) -> None:
+        for fd, (_, size) in zip(share.chunks, self.layout.chunks(), strict=True):
+            memory.attach(fd, size)
 
     def unpickle(self, skipped: Callable[[], object] | None) -> object:
         """``skipped`` is the build, if another worker ran it."""
@@ -78,7 +96,7 @@ class Mapped:
         return Span(place, size, address=self.gpu.ptr + offset if self.gpu and size else 0, owner=self.gpu)
 
 
-def wake(share: Share, index: int) -> None:
+def wake(share: Share, index: int, host_copy: HostMapping | None = None) -> None:
     """Gives a share that is asleep new chunks, with its parked contents."""
     if (room := _native.room(index)) < share.layout.gpu_size and ledgers.of_innermost_run():
         raise OutOfMemory(
@@ -90,15 +108,15 @@ def wake(share: Share, index: int) -> None:
     try:
         for _, size in share.layout.chunks():
             share.chunks.append(memory.grow(size))
-        _upload(share, index, memory.ptr)
+        host_copy = host_copy or _map_host_copy(share)
+        _native.transfer(index, memory.ptr, host_copy.ptr, share.layout.gpu_size, False)
     finally:
         memory.close()
 
 
-def _upload(share: Share, index: int, start: int) -> None:
-    fd = share.parked
-    assert fd is not None
-    _in_parallel(share.layout.gpu_size, lambda at, size: files.read(fd, at, index, start + at, size))
+def _map_host_copy(share: Share) -> HostMapping:
+    assert share.parked is not None
+    return HostMapping(share.parked, 0, share.layout.gpu_size, False)
 
 
 def _in_parallel(total: int, copy: Callable[[int, int], None]) -> None:

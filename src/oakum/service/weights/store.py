@@ -69,6 +69,10 @@ class Store:
         entries = (entry for (place, _), entry in self._entries.items() if place == device)
         return sum(entry.share.bytes_on(device) for entry in entries if entry.share)
 
+    def parked_bytes(self, device: str) -> int:
+        shares = (entry.share for (place, _), entry in self._entries.items() if place == device)
+        return sum(share.layout.gpu_size for share in shares if share and share.parked is not None)
+
     def close(self) -> None:
         while self._workers:
             self._workers.popitem()[1].channel.close()

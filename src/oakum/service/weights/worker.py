@@ -59,6 +59,20 @@ class _Weights:
             )
         return answer
 
+    def map_again(self, key: Key, memory: _native.GpuRange) -> bool:
+        share, is_mapped = None, False
+        try:
+            verb, _, share, _ = self.ask("claim", key)
+            is_mapped = share is not None and self.mapped[key].map_again(memory, share)
+            if is_mapped and verb == "make":
+                self.ask("publish", key, share)
+        finally:
+            if not is_mapped:
+                self.channel.send("abandon", key)
+            if share:
+                share.close()
+        return is_mapped
+
     def _obtain(self, key: Key, build: Callable[[], object]) -> None:
         # The supervisor imports this package too, and needs none of these.
         from oakum.service.weights import opening, packing
@@ -160,6 +174,30 @@ def park() -> None:
                     with contextlib.closing(mapped.copy_to_host()) as copy:
                         session.ask("park", key, copy)
                     mapped.has_host_copy = True
+
+
+def is_connected() -> bool:
+    return _session is not None
+
+
+def _ranges() -> dict[Key, _native.GpuRange]:
+    mapped = _session.mapped if _session else {}
+    return {key: each.gpu for key, each in mapped.items() if isinstance(each.gpu, _native.GpuRange)}
+
+
+def gpu_bytes() -> int:
+    return _session.shared_bytes if _session else 0
+
+
+def unmap() -> None:
+    """No restore brings imported memory back. The arrays keep their addresses."""
+    for memory in _ranges().values():
+        memory.unmap()
+
+
+def map_again() -> bool:
+    """False if any of the weights that this worker had no longer exist."""
+    return _session is None or all(_session.map_again(*each) for each in _ranges().items())
 
 
 def explain(error: BaseException) -> str | None:

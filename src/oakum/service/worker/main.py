@@ -9,6 +9,7 @@ import pkgutil
 import sys
 from typing import NoReturn
 
+from oakum import _native
 from oakum.core.classification import Fault, classify, may_hide_out_of_memory
 from oakum.core.errors import ContextLost
 from oakum.core.sizes import format_size
@@ -16,7 +17,7 @@ from oakum.devices.device import device as find_device
 from oakum.frameworks import forking, generators, switches
 from oakum.service import board, errors, processes, weights
 from oakum.service.batching.decorator import lone_call_listeners
-from oakum.service.protocol import Fork, LoadFailed, Mismatch, to_worker
+from oakum.service.protocol import Fork, LoadFailed, Mismatch, StepAside, to_worker
 from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
 from oakum.service.transport.channel import Channel, File, Socket
@@ -74,6 +75,8 @@ def run_worker(
     forwarder = Forwarder(channel)
     forwarder.install(recipe.logs)
     memory = DeviceMemory(find_device(order.device), cells, recipe.max_host_memory)
+    if order.group:
+        _native.join_service(order.group, recipe.name)
     try:
         try:
             memory.set_up({} if order.is_fallback else recipe.memory)
@@ -83,6 +86,7 @@ def run_worker(
             with recorder:
                 handlers = _load(recipe, memory)
             ready = handlers.announce(memory.footprint(), memory.limit, recorder.imports())
+            ready.card = _native.card_of(memory.device._ordinal) if memory.is_gpu else None
         except BaseException as error:
             weights.explain(error)
             if memory.is_gpu:
@@ -91,10 +95,13 @@ def run_worker(
                 Fault.out_of_memory,
                 Fault.host_memory,
             ) or may_hide_out_of_memory(error)
+            gave_way, holders = _native.recent_refusal() or (False, "")
+            packed = errors.pack(error)
+            if holders not in packed.summary:
+                packed.summary += f" {holders}"
             forwarder.flush()
-            forwarder.tell(
-                LoadFailed(errors.pack(error), lacked_room, lacked_room or not isinstance(error, _MISTAKES))
-            )
+            may_pass = lacked_room or not isinstance(error, _MISTAKES)
+            forwarder.tell(StepAside() if gave_way else LoadFailed(packed, lacked_room, may_pass))
             sys.exit(1)
         forwarder.flush()
         for name, value in expected.items():

@@ -9,7 +9,7 @@ from oakum.core.classification import Fault
 from oakum.core.errors import OutOfMemory
 from oakum.core.events import Event, on_event
 from oakum.devices.device import Device, set_default, total_memory, use
-from oakum.memory import caches, counted
+from oakum.memory import caches, counted, notices
 from oakum.memory.install import install
 from oakum.memory.settings import configure
 from oakum.recovery import leftovers
@@ -37,6 +37,8 @@ class DeviceMemory:
             os.environ["CUDA_VISIBLE_DEVICES"] = ""
         else:
             ledgers.open_own()
+            if _native.idle_setting():
+                notices.listen()
         if settings:
             install(**settings)
         if self.is_gpu:

@@ -48,8 +48,8 @@ class Runner:
         stderr: int,
     ) -> None:
         self.outbox, self.tickets = Outbox(replies=True), Tickets(board)
-        self.finished_at = 0
-        self._board, self._forwarder, self._memory = board, forwarder, memory
+        self.finished_at, self.device, self.forwarder = 0, memory.device, forwarder
+        self._board, self._memory = board, memory
         self._handlers, self._largest_result = table, largest_result
         self._watch = ContextWatch(memory.device, board, forwarder)
         self._phases = Phases(board, stderr)
@@ -123,14 +123,14 @@ class Runner:
         scope.set(own := Scope(requests[0].ticket if len(requests) == 1 else 0, requests))
         if own.ticket and (extras := requests[0].order.extras):
             if extras.levels:
-                self._forwarder.follow_callers()
+                self.forwarder.follow_callers()
             if extras.trace:
                 tracing.resume(extras.trace)
         self._running.add(own)
         outcome = work(argument)
-        if self._forwarder.is_forked:  # The request forked, and its child has returned too.
+        if self.forwarder.is_forked:  # The request forked, and its child has returned too.
             os._exit(0)
-        self._forwarder.flush()
+        self.forwarder.flush()
         own.ticket, own.requests = 0, ()
         self._running.discard(own)
         self._stop_clocks(requests)
@@ -141,7 +141,7 @@ class Runner:
         if replies:
             # Other requests' memory would look as if it had been kept.
             kept = self._memory.kept_memory() if self._memory.ran_out and not self._running else 0
-            self._forwarder.tell(
+            self.forwarder.tell(
                 Replies(replies, batch, kept, self._memory.is_too_large()), self._arena() if has_block else ()
             )
         self.finished_at = monotonic_ns()
@@ -255,7 +255,7 @@ class Runner:
                 self._watch.check()
                 parcel, sent = self._pack(request, handler, item), sent + 1
                 self._stop_clocks([request])  # A slow reader is no fault of the worker's.
-                self._forwarder.tell(
+                self.forwarder.tell(
                     Yielded(request.ticket, parcel), self._arena() if type(parcel) is Block else ()
                 )
                 self.await_credit(request, sent)

@@ -8,11 +8,13 @@ import time
 import weakref
 from typing import NoReturn
 
+from oakum import _native
 from oakum.service import weights
-from oakum.service.protocol import Block, Credit, Exit, Release, Runs
+from oakum.service.protocol import Block, Credit, Exit, Leave, Release, Return, Runs
 from oakum.service.transport.channel import Channel, File
 from oakum.service.transport.inbox import Inbox
 from oakum.service.transport.spinning import Spinner
+from oakum.service.worker import leaving
 from oakum.service.worker.backlog import Backlog
 from oakum.service.worker.handlers import Handler, Handlers
 from oakum.service.worker.request import Request
@@ -85,7 +87,12 @@ class Server:
         elif type(message) is Exit:
             if message.parks:
                 weights.park()
+            _native.release_others()
             sys.exit()
+        elif type(message) is Leave:
+            leaving.leave(message, self._runner.device._ordinal, self._runner.forwarder)
+        elif type(message) is Return:
+            leaving.come_back(message, self._runner.device._ordinal, self._runner.forwarder)
         return message is not None
 
     def _accept(self, message: Runs, files: list[File] | None) -> None:

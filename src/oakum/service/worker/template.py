@@ -4,6 +4,7 @@ import contextlib
 import gc
 import importlib
 import itertools
+import math
 import os
 import sys
 import time
@@ -25,6 +26,10 @@ from oakum.service.worker.main import run_worker
 def main(supervisor: int, channel_end: int, recipe: int, code_descriptor: int) -> NoReturn:
     processes.take_role("oakum-template")
     processes.die_with(supervisor)
+    has_idle = bool(os.environ.pop("OAKUM_GATE", None))
+    _native.want_gate(has_idle)
+    if has_idle:
+        _native.set_idle(math.inf)  # The supervisor decides when.
     channel = Channel(Socket(channel_end), to_template)
     os.environ.update(forking.IN_WORKERS | os.environ)
     environment, expected = dict(os.environ), Changes()

@@ -1,0 +1,232 @@
+#include "api/leaving.hpp"
+
+#include <dlfcn.h>
+#include <unistd.h>
+
+#include <utility>
+
+#include "api/pools.hpp"
+#include "api/presence.hpp"
+#include "api/sleep.hpp"
+#include "core/clock.hpp"
+#include "core/error.hpp"
+#include "core/host_memory.hpp"
+#include "core/notices.hpp"
+#include "driver/nvml.hpp"
+#include "gate/absence.hpp"
+
+namespace oakum {
+namespace {
+
+using neighbours::Claim;
+using neighbours::State;
+
+constexpr unsigned kLockMilliseconds = 1000;
+// A restore takes a few MiB more than NVML lists for the process.
+constexpr std::size_t kMargin = 32 * kMiB;
+// The kernel and the program need some too.
+constexpr std::size_t kHostReserve = 256 * kMiB;
+// A library that has been refused makes several more calls as it unwinds, and they must not each wait.
+constexpr double kUnwindingSeconds = 1;
+
+struct Absence {
+  std::timed_mutex mutex;  // Held to leave, and to return.
+  std::vector<Share> shares;
+  double leaving_seconds = 0;
+  std::atomic<double> refused_at{-kUnwindingSeconds};
+  std::string loss;
+  bool has_left_before = false;
+};
+
+Absence& absence = *new Absence;
+
+const Context& context_of(const Share& share) { return Gpu::at(share.gpu).context; }
+
+std::size_t sum(const std::vector<Share>& shares) {
+  std::size_t bytes = 0;
+  for (const Share& share : shares) bytes += share.bytes + parked_bytes(share.gpu);
+  return bytes;
+}
+
+// Raises kAway for good, since the driver has no way back from here.
+void lose(const char* call, cu::Result result) {
+  absence.loss = join("This process's GPU state is lost: ", call, " failed with error ", result,
+                      ". Every CUDA call now fails. Save what is on the host, and start the program again.");
+  obstacles |= kAway;
+  post_notice("lost", kNoParticularDevice, 0, absence.loss);
+}
+
+// What one card showed before the checkpoint.
+struct Reading {
+  std::size_t free, counted;
+  std::optional<std::size_t> listed;
+};
+
+// Returns the obstacle, if there is one.
+std::string checkpoint(const std::vector<int>& gpus) {
+  std::vector<Reading> before;
+  std::size_t needed_on_host = kHostReserve;
+  for (const int gpu : gpus) {
+    const Context& context = Gpu::at(gpu).context;
+    const std::optional<std::size_t> free = free_on_card(context.uuid);
+    if (!free) return "NVML does not tell the card's free memory, so a return could not be sure of its room";
+    const Reading& reading = before.emplace_back(*free, counted_on(gpu), own_on_card(context.uuid));
+    needed_on_host += reading.listed.value_or(std::min(reading.counted + kGiB, context.total - *free));
+  }
+  if (const std::size_t room = room_on_host(); room < needed_on_host)
+    return join("it needs ", format_size(needed_on_host), " of host memory, and ", format_size(room),
+                " is available");
+
+  const cu::Api& api = load_driver();
+  gate::prepare_answers(gpus);
+  const std::size_t anonymous = anonymous_memory();
+  const cu::LockArguments arguments{kLockMilliseconds, {}};
+  cu::Result result = api.Lock(getpid(), &arguments);
+  if (result == cu::kNotReady)
+    fail(OAKUM_IN_USE, kNoParticularDevice, "The GPU still has work of this process.");
+  if (result == cu::kSuccess && (result = api.Checkpoint(getpid(), nullptr)) != cu::kSuccess) {
+    if (const cu::Result stuck = api.Unlock(getpid(), nullptr)) lose("cuCheckpointProcessUnlock", stuck);
+  }
+  if (!absence.loss.empty()) return "its GPU state is lost";
+  if (result != cu::kSuccess) {  // After one failure the driver fails every later checkpoint.
+    const std::string obstacle = join("the driver refused its checkpoint with ", describe_result(result));
+    return stay_for_good(obstacle), obstacle;
+  }
+  obstacles |= kAway;
+
+  // Other processes move the first figure, and this one's threads the second. Too little would be fatal.
+  const std::size_t grown = gpus.size() == 1 ? excess(anonymous_memory(), anonymous) : 0;
+  absence.shares.clear();
+  for (std::size_t at = 0; at < gpus.size(); ++at) {
+    const auto& [free, counted, listed] = before[at];
+    const Context& context = Gpu::at(gpus[at]).context;
+    const auto freed = [&] { return excess(free_on_card(context.uuid).value_or(context.total), free); };
+    const std::size_t bytes =
+        listed ? *listed : std::min(std::max({freed(), grown, counted}), context.total - free);
+    absence.shares.push_back({gpus[at], bytes});
+  }
+  // So that two processes claim their cards in the same order.
+  std::ranges::sort(absence.shares, {}, [](const Share& share) { return context_of(share).uuid; });
+  return "";
+}
+
+void claim_room(const Return& how, double deadline, Returned& returned) {
+  for (const Share& share : absence.shares) {
+    const Context& context = context_of(share);
+    const std::size_t needed = share.bytes + std::min(kMargin, context.total / 256) +
+                               parked_bytes(share.gpu) + (share.gpu == how.gpu ? how.extra : 0);
+    Claim& claim = *returned.claims.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kReturn));
+    if (claim.await(needed, deadline, how.waits_for_anybody) == Claim::kGranted) continue;
+    const std::string holders = claim.describe_holders();
+    fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu), ": this process needs ",
+         format_size(needed), ", and ", format_size(claim.free()),
+         " is free. The host still has it all, and the next call tries again.", holders.empty() ? "" : " ",
+         holders);
+  }
+}
+
+void restore() {
+  const cu::Api& api = load_driver();
+  if (const cu::Result result = api.Restore(getpid(), nullptr))
+    return lose("cuCheckpointProcessRestore", result);
+  if (const cu::Result result = api.Unlock(getpid(), nullptr)) lose("cuCheckpointProcessUnlock", result);
+}
+
+void throw_if_lost() {
+  if (!absence.loss.empty())
+    fail(OAKUM_CONTEXT_LOST, absence.shares.empty() ? 0 : absence.shares[0].gpu, absence.loss);
+}
+
+}  // namespace
+
+bool is_away() { return (obstacles & kAway) && !forked_from_driver(); }
+
+bool is_exiting() {
+  for (const char* name : {"Py_IsFinalizing", "_Py_IsFinalizing"}) {
+    if (const auto ask = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name)); ask && ask()) return true;
+  }
+  return driver_is_closed();
+}
+
+Departed leave_card(const Departure& departure) {
+  if (is_away() || !driver_started()) return {};
+  const std::lock_guard lock(absence.mutex);
+  if (is_away()) return {};
+  const double began = seconds_now();
+  const Exclusion exclusion(departure.only_if_quiet);
+  const std::vector<int> gpus = gpus_in_use();
+  if (gpus.empty()) return {};
+  end_absence = [] { return_to_card({"call"}); };
+
+  Departed departed{0, reason_to_stay()};
+  Presence& presence = Presence::own();
+  presence.publish(false);
+  if (departed.obstacle.empty()) presence.move(State::kLeaving, {});
+  const OnExit settle([&] {
+    is_away() ? presence.move(State::kAway, absence.shares) : presence.move(State::kPresent, {});
+    presence.publish(false);
+  });
+  try {
+    // Without the gate nothing would wake it, and only the program knows that it is safe to sleep.
+    for (const int gpu : gpus) {
+      departed.on_host += gate::is_complete() || !departure.only_if_quiet ? park(gpu).parked : 0;
+    }
+    if (departed.obstacle.empty()) departed.obstacle = checkpoint(gpus);
+  } catch (const Error& error) {
+    if (error.status != OAKUM_OUT_OF_MEMORY) throw;
+    departed.obstacle = "the host has too little memory for it";
+  }
+  if (!departed.obstacle.empty()) return departed;
+
+  // Handlers run in reverse, so this tells of the exit before the libraries that have started since.
+  if (!std::exchange(absence.has_left_before, true)) close_driver_at_exit();
+  absence.leaving_seconds = seconds_now() - began;
+  const std::string whom = departure.neighbour.empty() ? "" : " for " + in_quotes(departure.neighbour);
+  for (const Share& share : absence.shares) {
+    post_event("leave", departure.reason, share.gpu, sum({share}),
+               join("Left ", device_name(share.gpu), whom, "."), absence.leaving_seconds);
+  }
+  return {sum(absence.shares)};
+}
+
+Returned return_to_card(const Return& how) {
+  const double asked_at = seconds_now();
+  const bool is_unwinding = asked_at < absence.refused_at + kUnwindingSeconds;
+  const double deadline = is_unwinding || !how.asks || is_exiting() ? 0 : asked_at + neighbours::patience();
+  std::unique_lock lock(absence.mutex, std::defer_lock);
+  // Another thread may be waiting for the same room, and its deadline is no later than ours.
+  while (is_away() && !lock.try_lock_for(std::chrono::milliseconds(10))) {
+  }
+  Returned returned;
+  if (!is_away()) return returned;
+  throw_if_lost();
+  try {
+    claim_room(how, deadline, returned);
+  } catch (const Error&) {
+    if (deadline > 0) absence.refused_at = seconds_now();
+    throw;
+  }
+
+  const double began = seconds_now();
+  const Bypass bypass;
+  Presence& presence = Presence::own();
+  presence.move(State::kArriving, {});
+  restore();
+  if (!absence.loss.empty()) presence.move(State::kAway, {});
+  throw_if_lost();
+  const OnExit settle([&] {
+    gate::catch_up();
+    presence.move(State::kPresent, {}, absence.leaving_seconds + seconds_now() - began);
+    presence.publish(false);
+  });
+  returned.bytes = sum(absence.shares);
+  for (const Share& share : absence.shares) {
+    const std::size_t bytes = sum({share});
+    wake(share.gpu);
+    post_event("return", how.reason, share.gpu, bytes, join("Returned to ", device_name(share.gpu), "."),
+               seconds_now() - asked_at);
+  }
+  return returned;
+}
+
+}  // namespace oakum

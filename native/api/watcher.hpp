@@ -1,0 +1,13 @@
+// The thread that notices quiet, answers neighbours, and takes the process off the card.
+#pragma once
+
+namespace oakum {
+
+// Once the process has a context or memory on a GPU. Later calls do nothing.
+void start_watcher();
+// After a change of `idle`.
+void nudge_watcher();
+// By Python, once it has emptied its frameworks' caches for a "trim" event.
+void note_trimmed();
+
+}  // namespace oakum

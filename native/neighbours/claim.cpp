@@ -1,0 +1,230 @@
+#include "neighbours/claim.hpp"
+
+#include <poll.h>
+#include <signal.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <utility>
+
+#include "core/arithmetic.hpp"
+#include "core/clock.hpp"
+#include "core/error.hpp"
+#include "core/notices.hpp"
+#include "core/text.hpp"
+#include "driver/nvml.hpp"
+
+namespace oakum::neighbours {
+namespace {
+
+constexpr double kUsualPatience = 30, kAnswerWait = 0.25;
+// Entries are read this often, neighbours asked less often, and NVML only if something has changed.
+constexpr double kLook = 0.005, kAsk = 0.05, kMeasure = 0.25;
+
+Identity& own_identity = *new Identity;
+std::atomic<unsigned> alerts{0};
+thread_local int claims_granted;
+
+// Such as "python train.py".
+std::string command_name() {
+  std::ifstream words("/proc/self/cmdline");
+  std::string name;
+  int count = 0;
+  for (std::string word; count < 2 && std::getline(words, word, '\0') && word != "-c";) {
+    if (!word.starts_with('-'))
+      name += (count++ ? " " : "") + std::filesystem::path(word).filename().string();
+  }
+  return name;
+}
+
+// Returns false if Ctrl-C or SIGTERM has run a handler, which the program can only act on once we return.
+bool pause_unless_interrupted(double seconds) {
+  sigset_t before, mask;
+  pthread_sigmask(SIG_BLOCK, nullptr, &before);
+  sigfillset(&mask);
+  for (const int signal : {SIGINT, SIGTERM}) {
+    if (!sigismember(&before, signal)) sigdelset(&mask, signal);
+  }
+  const timespec time{0, static_cast<long>(seconds * 1e9)};
+  return ppoll(nullptr, 0, &time, &mask) == 0;
+}
+
+// It changes when the card's free memory is likely to have.
+std::size_t fingerprint(const std::vector<Entry>& entries) {
+  std::size_t sum = 0;
+  for (const Entry& each : entries)
+    sum += each.is_claim() && each.state != State::kTaking ? 0 : each.on_card + 1;
+  return sum;
+}
+
+// With `silent` it waits for answers, but not for those listed there, and adds to the list. Whoever is away
+// or on the move allocates nothing, and will find the message later.
+std::vector<Entry> ask_around(const Entry* claim, Message::Verb verb, std::vector<std::uint64_t>* silent) {
+  const double asked_at = seconds_now();
+  const auto is_concerned = [&](const Entry& each) {
+    return !each.is_claim() && (!claim || each.card == claim->card);
+  };
+  const auto is_awaited = [&](const Entry& each) {
+    return silent && is_concerned(each) && each.state == State::kPresent && each.updated < asked_at &&
+           !std::ranges::count(*silent, each.id);
+  };
+  std::vector<Entry> entries = read_entries();
+  for (const Entry& each : entries) {
+    if (is_concerned(each))
+      send(each.id, {claim && each.group != claim->group ? verb : Message::kReport, {}});
+  }
+  while (std::ranges::any_of(entries, is_awaited) && seconds_now() < asked_at + kAnswerWait) {
+    pause_for(0.0005);
+    entries = read_entries();
+  }
+  for (const Entry& each : entries) {
+    if (is_awaited(each)) silent->push_back(each.id);
+  }
+  return entries;
+}
+
+}  // namespace
+
+Identity identity() {
+  const std::lock_guard lock(registry_mutex());
+  Identity known = own_identity;
+  if (known.name.empty()) known.name = command_name();
+  return known;
+}
+
+void set_identity(const Identity& identity) {
+  const std::lock_guard lock(registry_mutex());
+  own_identity = identity;
+}
+
+double patience() {
+  const char* given = std::getenv("OAKUM_WAIT");
+  try {
+    return given && !tidied(given).empty() ? parse_seconds("OAKUM_WAIT", given) : kUsualPatience;
+  } catch (const Error& error) {
+    post_notice("refused", kNoParticularDevice, 0, error.what());
+    return kUsualPatience;
+  }
+}
+
+Claim::Claim(const Context& context, Role role) : gpu_(context.index) {
+  const Identity own = identity();
+  entry_.id = listing_.id;
+  entry_.group = own.group;
+  entry_.role = role;
+  entry_.state = State::kWaiting;
+  entry_.since = seconds_now();
+  entry_.card = {context.uuid};
+  entry_.name = {own.name};
+}
+
+Claim::~Claim() { publish(State::kAway); }
+
+void Claim::publish(State state) {
+  claims_granted += (state == State::kTaking) - (entry_.state == State::kTaking);
+  entry_.state = state;
+  if (state != State::kAway) listing_.publish({entry_});
+}
+
+std::vector<Entry> Claim::survey(Message::Verb verb, bool waits) {
+  return ask_around(&entry_, verb, waits ? &silent_ : nullptr);
+}
+
+// Each claimant writes before it reads, so of two that take at once at least one sees the other.
+Decision Claim::confirm() {
+  publish(State::kTaking);
+  const std::vector<Entry> entries = survey(Message::kReport, true);
+  free_ = free_on_card(entry_.card.str()).value_or(0);
+  const Decision decision = decide(entry_, free_, entries, seconds_now(), patience());
+  if (decision.verdict != Decision::kTake) publish(State::kWaiting);
+  return decision;
+}
+
+void Claim::ask_to_leave(const std::vector<Entry>& neighbours) {
+  for (const Entry& each : neighbours) {
+    send(each.id, {Message::kLeave, entry_.name});
+    if (std::ranges::count(asked_, each.id)) continue;
+    asked_.push_back(each.id);
+    post_event("make_room", "neighbour", gpu_, each.on_card,
+               join("Asked ", in_quotes(each.name.str()), " (pid ", each.pid, ") to leave ",
+                    device_name(gpu_), "."));
+  }
+}
+
+Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_anybody) {
+  entry_.on_card = bytes;
+  expect_claims();
+  double asked_at = seconds_now(), measured_at = asked_at;
+  std::size_t measured_with = 0;
+  bool has_said = false, may_ask = true;
+  for (Decision decision = confirm(); decision.verdict != Decision::kTake;) {
+    if (decision.verdict == Decision::kGiveWay) return kGaveWay;
+    if (decision.verdict == Decision::kHopeless && !waits_for_anybody) return kRefused;
+    if (entry_.role == Role::kAllocation && (obstacles & kAway)) return kMoved;
+    if (seconds_now() > deadline) return kRefused;
+    if (decision.verdict == Decision::kHopeless && !std::exchange(has_said, true)) {
+      post_notice("wait", gpu_, bytes,
+                  join("Waiting for ", format_size(bytes), " of ", device_name(gpu_), ", which has ",
+                       format_size(free_), " free. ", describe_holders()));
+    }
+    if (!decision.leaving.empty() && !std::exchange(has_trimmed_, true)) {
+      survey(Message::kTrim, true);
+    } else {
+      if (!decision.leaving.empty() && std::exchange(may_ask, false)) ask_to_leave(decision.leaving);
+      if (!pause_unless_interrupted(decision.verdict == Decision::kHopeless ? kAsk : kLook)) return kRefused;
+    }
+
+    const bool asks = seconds_now() > asked_at + kAsk;
+    if (asks) {
+      asked_at = seconds_now();
+      may_ask = true;
+      publish(State::kWaiting);
+    }
+    const std::vector<Entry> entries = asks ? survey(Message::kReport, false) : read_entries();
+    if (std::exchange(measured_with, fingerprint(entries)) != fingerprint(entries) ||
+        seconds_now() > measured_at + kMeasure) {
+      free_ = free_on_card(entry_.card.str()).value_or(0);
+      measured_at = seconds_now();
+    }
+    decision = decide(entry_, free_, entries, seconds_now(), patience());
+    if (decision.verdict != Decision::kWait && !(has_said && decision.verdict == Decision::kHopeless))
+      decision = confirm();
+  }
+  return kGranted;
+}
+
+std::string Claim::describe_holders() const {
+  return neighbours::describe_holders(entry_, read_entries(), seconds_now());
+}
+
+std::vector<Entry> survey_all() {
+  std::vector<std::uint64_t> silent;
+  return ask_around(nullptr, Message::kReport, &silent);
+}
+
+bool has_neighbours(const Context& context) {
+  const std::uint64_t own = identity().group;
+  return std::ranges::any_of(read_entries(), [&](const Entry& each) {
+    return each.group != own && each.card.str() == context.uuid;
+  });
+}
+
+void expect_claims() { ++alerts; }
+
+bool is_claimed(const Context& context, std::size_t bytes) {
+  unsigned seen = alerts.load(std::memory_order_relaxed);
+  if (!seen || claims_granted) return false;
+  const std::uint64_t own = identity().group;
+  std::size_t claimed = 0;
+  bool any = false;
+  for (const Entry& each : read_entries()) {
+    any |= each.is_claim();
+    if (each.state == State::kTaking && each.group != own && each.card.str() == context.uuid)
+      claimed += each.on_card;
+  }
+  if (!any) alerts.compare_exchange_strong(seen, 0);
+  return claimed && excess(free_on_card(context.uuid).value_or(kUnlimited), claimed) < bytes;
+}
+
+}  // namespace oakum::neighbours

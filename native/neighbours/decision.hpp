@@ -1,0 +1,32 @@
+// Who leaves for a claim, and whose turn it is. There is no I/O here, and no clock.
+#pragma once
+
+#include <vector>
+
+#include "neighbours/entry.hpp"
+
+namespace oakum::neighbours {
+
+struct Decision {
+  enum Verdict {
+    kTake,
+    kWait,
+    kHopeless,  // It would not fit if all left who can.
+    kGiveWay,   // It needs the room of an earlier claimant, who may be waiting for this one's.
+  };
+
+  Verdict verdict = kWait;
+  std::vector<Entry> leaving = {};  // Who must be asked to.
+};
+
+// One entry for each program and each service on the card, with what its workers hold.
+std::vector<Entry> merge_groups(const std::vector<Entry>& entries, const Text<48>& card);
+
+// `patience` is how long a claim waits at most.
+Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& entries, double now,
+                double patience);
+
+// Who holds the card and why they stay, in a sentence. Empty if no neighbour holds any.
+std::string describe_holders(const Entry& claim, const std::vector<Entry>& entries, double now);
+
+}  // namespace oakum::neighbours

@@ -1,0 +1,75 @@
+"""Other processes on the same card, which take their orders from a test."""
+
+import contextlib
+import json
+import pathlib
+import subprocess
+import sys
+
+from oakum import _native
+from oakum.devices import machine, nvml
+from support.driver import wait_until
+
+MIB = 1 << 20
+PROGRAMS = pathlib.Path(__file__).parent / "programs"
+RUN = [sys.executable, "-m", "oakum", "run"]
+
+
+class Program:
+    """It answers each line with one of JSON."""
+
+    def __init__(self, stack, *command, env=None):
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True, "bufsize": 1}
+        self.process = stack.enter_context(subprocess.Popen(list(map(str, command)), env=env, **pipes))
+        self.pid = self.process.pid
+        stack.callback(self.process.kill)
+
+    def send(self, line="step"):
+        print(line, file=self.process.stdin, flush=True)
+
+    def receive(self):
+        line = self.process.stdout.readline()
+        assert line, f"{self.process.args} ended with status {self.process.wait()}"
+        return json.loads(line)
+
+    def ask(self, line="step"):
+        self.send(line)
+        return self.receive()
+
+    def finish(self):
+        self.process.stdin.close()
+        return self.process.wait(60)
+
+    @property
+    def state(self):
+        """As its neighbours know it."""
+        found = [each for each in _native.survey_neighbours() if each.pid == self.pid]
+        return next((each.state.name for each in found if each.role.name == "program"), None)
+
+    def await_state(self, state):
+        wait_until(lambda: self.state == state)
+
+
+def holder(stack, *flags):
+    """A program on the bare driver, under ``oakum run``."""
+    return Program(stack, *RUN, *flags, "--", sys.executable, PROGRAMS / "holder.py")
+
+
+@contextlib.contextmanager
+def filled(leave=0):
+    """A process that is no neighbour takes the card."""
+    with contextlib.ExitStack() as stack:
+        code = f"from oakum.testing import hog\nwith hog(leave={leave!r}): print(0, flush=True), input()"
+        other = Program(stack, sys.executable, "-c", code)
+        other.receive()
+        yield
+        other.send()
+        assert other.finish() == 0
+
+
+def on_the_card():
+    return {each.pid: each.size for each in nvml.processes(machine.describe().cards[0].uuid)}
+
+
+def free_memory():
+    return nvml.free_memory(machine.describe().cards[0].uuid)

@@ -1,0 +1,235 @@
+"""A service's workers leave the card without ending, and services make room for each other."""
+
+import ctypes
+import os
+import random
+import signal
+import threading
+
+import pytest
+
+import oakum
+from leaving.common import MIB, filled, free_memory, on_the_card
+from oakum import _native
+from recovery.common import raises, start
+from service.common import kinds, pids, quietly, tidy
+from service.models import gpu_array
+from support import driver, isolated
+from support.driver import wait_until
+
+
+def counter(size, shared=0):
+    """A model whose answer is its pid, how often it has been called, and its weights' mark."""
+
+    def load(device):
+        def build():
+            array = gpu_array(device, shared)
+            driver.write(array.data.ptr + shared - 4, os.getpid().to_bytes(4))
+            return array
+
+        weights, state = oakum.shared_weights(build) if shared else None, driver.allocate(size)
+        driver.write(state, bytes(4))
+
+        def count():
+            driver.write(state, (calls := int.from_bytes(driver.read(state, 4)) + 1).to_bytes(4))
+            return (
+                os.getpid(),
+                calls,
+                shared and int.from_bytes(driver.read(weights.data.ptr + shared - 4, 4)),
+            )
+
+        return count
+
+    return load
+
+
+def asleep(service):
+    wait_until(lambda: service.health().state == "asleep")
+
+
+@pytest.mark.parametrize("options", [{}, {"standby": 1, "concurrency": 2}, {"standby": 1, "limit": "200MiB"}])
+@isolated
+@tidy
+def test_a_wake_runs_no_load_and_keeps_the_workers_state(options):
+    with oakum.Service(counter(8 * MIB, 64 * MIB), idle=0.1, **options) as service:
+        pid, _, mark = service.wait_ready()()
+        for calls in (2, 3, 4):
+            asleep(service)
+            assert (free_memory(), on_the_card()) == (256 * MIB, {})
+            assert service() == (pid, calls, mark)
+        assert len(pids(service.wait_ready())) == 1 + options.get("standby", 0)
+
+
+@pytest.mark.parametrize("trouble", ["old driver", "managed memory", "killed", "restart", "reload"])
+@isolated
+@tidy
+def test_a_worker_that_cannot_leave_or_return_is_replaced(trouble):
+    def load(device):
+        if trouble == "managed memory":
+            driver.get("cuMemAllocManaged", ..., MIB, 1)
+        return counter(MIB, 8 * MIB)(device)
+
+    if trouble == "old driver":
+        os.environ["OAKUM_SIMULATOR_DRIVER"] = "old"
+    events = quietly()
+    with oakum.Service(load, idle=0.1) as service:
+        pid, _, mark = service()
+        asleep(service)
+        assert free_memory() == 256 * MIB
+        if trouble == "killed":
+            os.kill(pid, signal.SIGKILL)
+        elif trouble in ("restart", "reload"):
+            getattr(service, trouble)()
+        other, calls, kept = service()
+        assert (other != pid, calls, kept) == (True, 1, other if trouble == "reload" else mark)
+        assert (("unload", "idle") in kinds(events)) == (" " in trouble)
+
+
+@isolated
+@tidy
+def test_with_the_card_filled_a_request_fails_and_the_next_one_finds_the_weights():
+    quietly()
+    with oakum.Service(counter(MIB, 64 * MIB), idle=0.1, standby=1) as service:
+        mark = service.wait_ready()()[2]
+        asleep(service)
+        with filled(leave=8 * MIB), raises(oakum.Unavailable, "OutOfMemory"):
+            service()
+        service.restart()
+        assert service()[2] == mark
+
+
+@pytest.mark.parametrize("has_the_gil", [False, True])
+@isolated
+@tidy
+def test_a_workers_own_thread_never_finds_the_weights_gone(has_the_gil, tmp_path):
+    def load(device):
+        weights = oakum.shared_weights(lambda: gpu_array(device, 8 * MIB))
+        library = (ctypes.PyDLL if has_the_gil else ctypes.CDLL)("libcuda.so.1")
+        codes = []
+
+        def read():
+            driver.use()
+            wait_until((tmp_path / "go").exists)
+            (tmp_path / "calling").touch()
+            codes.append(
+                library.cuMemcpyDtoH_v2(
+                    ctypes.create_string_buffer(4), ctypes.c_uint64(weights.data.ptr), ctypes.c_size_t(4)
+                )
+            )
+            (tmp_path / "called").touch()
+
+        (thread := threading.Thread(target=read, daemon=True)).start()
+        return lambda joins: (joins and thread.join(), os.getpid(), codes)[1:]
+
+    with oakum.Service(load, idle=0.1) as service:
+        pid, _ = service(False)
+        asleep(service)
+        (tmp_path / "go").touch()
+        wait_until((tmp_path / ("called" if has_the_gil else "calling")).exists)
+        assert service.health().state == "asleep"
+        other, codes = service(True)
+        assert (other == pid, codes) == (not has_the_gil, [0])
+
+
+@isolated
+@tidy
+def test_the_longest_quiet_makes_room_and_both_sides_hear_of_it():
+    events = quietly()
+    with (
+        oakum.Service(counter(100 * MIB), idle="Needed") as first,
+        oakum.Service(counter(2 * MIB, 98 * MIB), idle=300) as second,
+    ):
+        pid = first()[0]
+        second()
+        wait_until(lambda: all(each.updated - each.quiet_since > 0.1 for each in _native.survey_neighbours()))
+        with oakum.Service(counter(100 * MIB), idle=300) as third:
+            third()
+            assert [each.health().state for each in (first, second, third)] == ["asleep", "ready", "ready"]
+            assert first()[:2] == (pid, 2)
+            assert [each.health().state for each in (second, third)] == ["asleep", "ready"]
+    assert kinds(events).count(("sleep", "neighbour")) == kinds(events).count(("make_room", "neighbour")) == 2
+
+
+@isolated
+@tidy
+def test_a_service_without_idle_is_never_moved_and_the_error_names_it():
+    quietly()
+    with oakum.Service(counter(100 * MIB), standby=1) as fixed:
+        fixed.wait_ready()
+        words = "holds 200.0 MiB and stays because it has no idle setting"
+        with oakum.Service(counter(100 * MIB), idle=300) as late, raises(oakum.Unavailable, words):
+            late()
+        assert fixed.health().state == "ready"
+
+
+@isolated
+@tidy
+def test_a_service_with_an_open_stream_stays():
+    quietly()
+
+    def load(device):
+        kept = oakum.allocate(200 * MIB)
+        return lambda: (yield from [kept.size] * 10_000)
+
+    with oakum.Service(load, idle="needed") as service:
+        items = service.stream()
+        next(items)
+        with oakum.Service(counter(100 * MIB)) as other:
+            with raises(oakum.Unavailable, "it has a stream open"):
+                other()
+            items.close()
+            other.restart()
+            assert other()[1] == 1
+
+
+@pytest.mark.parametrize("standby", [0, 1])
+@isolated
+@tidy
+def test_three_busy_services_take_turns_where_two_fit_and_none_starves(standby):
+    import contextlib
+
+    events, done = quietly(), threading.Event()
+
+    def turns():
+        return kinds(events).count(("sleep", "neighbour"))
+
+    def keep_calling(service, answers):
+        while not done.is_set():
+            answers.append(service()[2])
+
+    with contextlib.ExitStack() as stack:
+        load = counter(10 * MIB, 80 * MIB)
+        services = [
+            stack.enter_context(oakum.Service(load, idle="needed", standby=standby)) for _ in range(3)
+        ]
+        answers = [[] for _ in services]
+        callers = [start(keep_calling, *each) for each in zip(services, answers, strict=True)]
+        wait_until(lambda: (turns() >= 3 and all(answers)) or any(each.done() for each in callers), 60)
+        before = list(map(len, answers))
+        wait_until(
+            lambda: all(len(each) > count + 100 for each, count in zip(answers, before, strict=True)), 60
+        )
+        done.set()
+        for caller in callers:
+            caller.result(60)
+    assert [len(set(each)) for each in answers] == [1, 1, 1]
+    assert sum(map(len, answers)) > 20 * turns()
+
+
+@isolated(timeout=200)
+@tidy
+def test_ten_services_that_total_three_times_the_card_all_answer():
+    import contextlib
+
+    quietly()
+
+    def ask(source):
+        for (service,) in (source.choices(services, [1 / rank for rank in range(1, 11)]) for _ in range(20)):
+            service()
+
+    with contextlib.ExitStack() as stack:
+        services = [
+            stack.enter_context(oakum.Service(counter(16 * MIB, 60 * MIB), idle=300)) for _ in range(10)
+        ]
+        for caller in [*map(start, services), *(start(ask, random.Random(seed)) for seed in range(3))]:
+            caller.result(150)

@@ -29,7 +29,8 @@ def load_encoder(device):
 
     def build():
         torch.manual_seed(0)
-        return BertModel(BertConfig(VOCABULARY, **MINI_LM), add_pooling_layer=False).to(str(device)).eval()
+        config = BertConfig(vocab_size=VOCABULARY, **MINI_LM)
+        return BertModel(config, add_pooling_layer=False).to(str(device)).eval()
 
     model = oakum.shared_weights(build)
 

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -129,7 +130,24 @@ def from_one_process(name, load, device):
         }
 
 
-def from_four_processes(name, load, device):
+def from_four_processes(name, python, server, path):
+    while not os.path.exists(path):
+        if server.poll() is not None:
+            raise RuntimeError(f"oakum serve exited with status {server.returncode}.")
+        time.sleep(0.05)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    callers = [python(__name__, path, **pipes) for _ in range(PROCESSES)]
+    if not all(caller.stdout.readline() for caller in callers):
+        raise RuntimeError("A caller got no answer.")
+    rates = []
+    for _ in range(ROUNDS):
+        for caller in callers:
+            print(file=caller.stdin, flush=True)
+        rates.append(sum(float(caller.stdout.readline()) for caller in callers))
+    yield {f"{name}.connect_per_s": rates}
+
+
+def texts(name, load, device):
     with contextlib.ExitStack() as stack:
 
         def python(*arguments, **options):
@@ -139,25 +157,18 @@ def from_four_processes(name, load, device):
 
         path = f"{stack.enter_context(tempfile.TemporaryDirectory())}/socket"
         flags = [f"--socket={path}", f"--devices={device}", f"--warmup={json.dumps(TEXTS[:1])}"]
-        python("oakum", "serve", f"{load.__module__}:{load.__name__}", *flags)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        callers = [python(__name__, path, **pipes) for _ in range(PROCESSES)]
-        rates = []
-        for _ in range(1 + ROUNDS):  # The first line of each says that it is ready.
-            rates.append(sum(float(caller.stdout.readline()) for caller in callers))
-            for caller in callers:
-                print(file=caller.stdin, flush=True)
-        yield {f"{name}.connect_per_s": rates[1:]}
+        # It loads while this process and its service do, and is idle while they are measured.
+        server = python("oakum", "serve", f"{load.__module__}:{load.__name__}", *flags)
+        yield from from_one_process(name, load, device)
+        yield from from_four_processes(name, python, server, path)
 
 
 def encoder():
-    yield from from_one_process("encoder", batched_models.load_encoder, oakum.gpu(0))
-    yield from from_four_processes("encoder", batched_models.load_encoder, oakum.gpu(0))
+    yield from texts("encoder", batched_models.load_encoder, oakum.gpu(0))
 
 
 def stand_in():
-    yield from from_one_process("stand_in", batched_models.load_stand_in, oakum.cpu())
-    yield from from_four_processes("stand_in", batched_models.load_stand_in, oakum.cpu())
+    yield from texts("stand_in", batched_models.load_stand_in, oakum.cpu())
 
 
 def photos(name="photos", load=batched_models.load_resnet, device="cuda:0"):
@@ -178,8 +189,8 @@ def photos_stand_in():
 
 if __name__ == "__main__":  # One of the four processes.
     with oakum.connect(sys.argv[1]) as client:
-        callers = Load(client.wait_ready(300), TEXTS, CLIENTS // PROCESSES)
-        print(0, flush=True)
+        callers = Load(client.wait_ready(60), TEXTS, CLIENTS // PROCESSES)
+        print("ready", flush=True)
         for _ in sys.stdin:
             print(callers.rate(), flush=True)
             if callers.innocent_failures:

@@ -22,10 +22,11 @@ import uvloop
 from benchmarks.service.batched_models import FATAL
 from benchmarks.service.batching import CLIENTS, ROUNDS, TEXTS
 
-SECONDS, PATIENCE = 3.0, 8.0
+SECONDS, PATIENCE, LOAD_SECONDS = 2.0, 8.0, 60.0
 # For the fronts of each server, and for the processes that make the load.
 PROCESSES = max(1, len(os.sched_getaffinity(0)) // 4)
-ROUTES = {"oakum": "/call", "mosec": "/inference", "litserve": "/predict"}
+# In the order of measuring. LitServe polls while it is idle, so it is the first to go.
+ROUTES = {"litserve": "/predict", "mosec": "/inference", "oakum": "/call"}
 
 
 class Connection:
@@ -58,7 +59,7 @@ def encode(text):
     return json.dumps({"texts": text}).encode()
 
 
-async def _load(port, route, connections, has_fault):
+async def _load(port, route, connections, seconds, has_fault):
     bodies, statuses, samples, numbers = list(map(encode, TEXTS)), Counter(), {}, itertools.count()
     first = Connection(port, route)
     expected = [json.loads((await first.post(body))[1]) for body in bodies[:16]]
@@ -71,12 +72,12 @@ async def _load(port, route, connections, has_fault):
                 samples[at] = answer
 
     async def fault():
-        await asyncio.sleep(SECONDS / 3)
+        await asyncio.sleep(seconds / 3)
         statuses[(await first.post(encode([FATAL] * 16)))[0]] += 1
 
-    end = (start := time.perf_counter()) + SECONDS
+    end = (start := time.perf_counter()) + seconds
     tasks = [client(Connection(port, route)) for _ in range(connections)] + ([fault()] if has_fault else [])
-    _, stuck = await asyncio.wait(map(asyncio.ensure_future, tasks), timeout=SECONDS + PATIENCE)
+    _, stuck = await asyncio.wait(map(asyncio.ensure_future, tasks), timeout=seconds + PATIENCE)
     elapsed = time.perf_counter() - start
     for at in samples.keys() & range(len(expected)):
         np.testing.assert_allclose(
@@ -89,17 +90,30 @@ def _load_from_one(arguments):
     return uvloop.run(_load(*arguments))
 
 
-def load(pool, port, route, has_fault=False):
+def load(pool, port, route, seconds, has_fault=False):
     """Answers a second, and the requests that failed."""
-    shares = [(port, route, CLIENTS // PROCESSES, has_fault and not at) for at in range(PROCESSES)]
+    shares = [(port, route, CLIENTS // PROCESSES, seconds, has_fault and not at) for at in range(PROCESSES)]
     return tuple(map(sum, zip(*pool.map(_load_from_one, shares), strict=True)))
 
 
-async def lone_ms(process, port, route):
+async def wait_ready(server, process, port):
+    """Raises as soon as the server has exited, or has said that it cannot load."""
+
+    async def first_answer():
+        connection = Connection(port, ROUTES[server])
+        while (response := await connection.post(encode(TEXTS[0])))[0] != 200:
+            if response[0] not in (0, 408, 504):  # A peer's request may time out while its worker loads.
+                raise RuntimeError(f"{server} answered {response}.")
+
+    answer, end = asyncio.ensure_future(first_answer()), time.monotonic() + LOAD_SECONDS
+    while not (await asyncio.wait([answer], timeout=0.1))[0]:
+        if process.poll() is not None or time.monotonic() > end:
+            raise RuntimeError(f"{server} did not start. Its exit status is {process.returncode}.")
+    answer.result()
+
+
+async def lone_ms(port, route):
     connection, times = Connection(port, route), []
-    while (await connection.post(encode(TEXTS[0])))[0] != 200:
-        if process.poll() is not None:
-            raise RuntimeError("The server did not start.")
     for _ in range(100):
         await asyncio.sleep(0.005)
         start = time.perf_counter()
@@ -126,23 +140,49 @@ def serving(server, loader, device):
         try:
             yield process, port
         finally:
-            process.terminate()
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(PATIENCE)
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
+            stop(server, process)
+
+
+def stop(server, process):
+    if server == "oakum":  # Its workers are in groups of their own.
+        process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(PATIENCE)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+
+
+def measure(name, pool, port, route):
+    yield {f"{name}.lone_ms": uvloop.run(lone_ms(port, route))}
+    load(pool, port, route, SECONDS / 2)
+    rounds = [load(pool, port, route, SECONDS) for _ in range(ROUNDS)]
+    yield {f"{name}.per_s": [rate for rate, _ in rounds]}
+    yield {f"{name}.calm_failures": sum(failures for _, failures in rounds)}
+    yield {f"{name}.failures": load(pool, port, route, SECONDS, has_fault=True)[1]}
 
 
 def compare(name, loader, device):
-    for server, route in ROUTES.items():
-        if importlib.util.find_spec(server) is None:
-            continue
-        with serving(server, loader, device) as (process, port), ProcessPoolExecutor(PROCESSES) as pool:
-            yield {f"{name}.{server}.lone_ms": uvloop.run(lone_ms(process, port, route))}
-            rounds = [load(pool, port, route) for _ in range(1 + ROUNDS)][1:]
-            yield {f"{name}.{server}.per_s": [rate for rate, _ in rounds]}
-            yield {f"{name}.{server}.calm_failures": sum(failures for _, failures in rounds)}
-            yield {f"{name}.{server}.failures": load(pool, port, route, has_fault=True)[1]}
+    """The servers load side by side. One that fails costs the others none of their figures."""
+    with contextlib.ExitStack() as stack:
+        started, failures = {}, {}
+        for server in filter(importlib.util.find_spec, ROUTES):
+            started[server] = stack.enter_context(serving(server, loader, device))
+        for server, (process, port) in started.items():
+            try:
+                uvloop.run(wait_ready(server, process, port))
+            except RuntimeError as error:
+                failures[server] = error
+                stop(server, process)
+        pool = stack.enter_context(ProcessPoolExecutor(PROCESSES))
+        for server, (process, port) in started.items():
+            if server not in failures:
+                try:
+                    yield from measure(f"{name}.{server}", pool, port, ROUTES[server])
+                except Exception as error:
+                    failures[server] = error
+                stop(server, process)
+    if failures:
+        raise ExceptionGroup(f"These failed: {', '.join(failures)}.", list(failures.values()))
 
 
 def encoder():

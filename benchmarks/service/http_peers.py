@@ -1,7 +1,10 @@
 """Runs mosec or LitServe on loopback, with the function that Oakum serves: PEER LOADER DEVICE PORT FRONTS."""
 
 import os
+import shutil
+import signal
 import sys
+import traceback
 
 import msgspec
 import orjson
@@ -10,7 +13,7 @@ import oakum
 from benchmarks.service import batched_models
 
 # Their workers are spawned, and find their model through these.
-_LOADER, _DEVICE = "PEER_LOADER", "PEER_DEVICE"
+_LOADER, _DEVICE, _SERVER = "PEER_LOADER", "PEER_DEVICE", "PEER_PID"
 
 
 def write(row):
@@ -19,7 +22,12 @@ def write(row):
 
 
 def load():
-    return getattr(batched_models, os.environ[_LOADER])(oakum.device(os.environ[_DEVICE])).function
+    try:
+        return getattr(batched_models, os.environ[_LOADER])(oakum.device(os.environ[_DEVICE])).function
+    except Exception:
+        traceback.print_exc()
+        os.kill(int(os.environ[_SERVER]), signal.SIGKILL)  # It would wait for this worker, or start another.
+        raise
 
 
 if (os.environ.get("PEER") or sys.argv[1]) == "mosec":
@@ -55,6 +63,11 @@ if (os.environ.get("PEER") or sys.argv[1]) == "mosec":
             "--timeout",
             "5000",
         ]
+        # It seeks its program only among this interpreter's scripts, which misses `pip install --target`.
+        folders = os.pathsep.join([f"{mosec.__path__[0]}/../bin", *os.get_exec_path()])
+        if not (program := mosec.runtime.get_mosec_path() or shutil.which("mosec", path=folders)):
+            sys.exit("The program `mosec` is not on the PATH.")
+        mosec.runtime.get_mosec_path = lambda: program
         server = mosec.Server()
         if fronts > 1:
             server.append_worker(Read, num=fronts // 2)
@@ -93,4 +106,5 @@ else:
 
 if __name__ == "__main__":
     os.environ["PEER"], os.environ[_LOADER], os.environ[_DEVICE] = sys.argv[1:4]
+    os.environ[_SERVER] = str(os.getpid())
     run(*map(int, sys.argv[4:]))

@@ -9,13 +9,13 @@ import oakum
 from benchmarks.service import batched_models
 from benchmarks.service.batching import ROUNDS, TEXTS, direct_rate, lone_ms
 
-SECONDS, URGENT_PER_SECOND = 4.0, 20
+SECONDS, URGENT_SECONDS, URGENT_PER_SECOND = 2.0, 4.0, 20
 
 
-def bulk_rate(service):
+def bulk_rate(service, seconds=SECONDS):
     """It keeps the queue full. A request that fails ends the benchmark."""
     results, count, start = service.map(itertools.cycle(TEXTS)), 0, time.perf_counter()
-    while time.perf_counter() < start + SECONDS:
+    while time.perf_counter() < start + seconds:
         count += len(list(itertools.islice(results, 64)))
     elapsed = time.perf_counter() - start
     results.close()
@@ -34,7 +34,7 @@ def beside_urgent(service, times):
     thread = threading.Thread(target=ask)
     thread.start()
     try:
-        return bulk_rate(service)
+        return bulk_rate(service, URGENT_SECONDS)
     finally:
         stop.set()
         thread.join()
@@ -48,11 +48,10 @@ def measure(name, load, device):
         oakum.Service(load, max_requests=1000, **options) as recycled,
     ):
         service.wait_ready(), recycled.wait_ready()
-        times = []
-        rounds = [
-            (bulk_rate(service), beside_urgent(service, times), bulk_rate(recycled)) for _ in range(ROUNDS)
-        ]
-        recycled.wait_ready()
+        times, rounds = [], []
+        for _ in range(ROUNDS):
+            rounds.append((bulk_rate(service), beside_urgent(service, times), bulk_rate(recycled)))
+            recycled.wait_ready()  # Its next worker's loading would slow the other service.
         for kind, rates in zip(
             ("alone", "beside_urgent", "recycled"), zip(*rounds, strict=True), strict=True
         ):

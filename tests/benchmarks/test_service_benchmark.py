@@ -1,6 +1,9 @@
+import importlib.util
 import json
 import pathlib
 import runpy
+
+import pytest
 
 from support import run_python
 
@@ -27,3 +30,22 @@ def test_a_job_that_fails_loses_no_other(tmp_path):
     assert done.returncode == 1
     assert list(record["failures"]) == ["calls.absent"]
     assert sorted(record["figures"]) == ["service.first_frames_ms", "service.frame_ms", "service.noop_us"]
+
+
+def test_a_server_that_cannot_load_fails_its_job():
+    code = """
+        from benchmarks.service import http
+        http.ROUTES = {"oakum": "/call"}
+        list(http.compare("http", "absent", "cpu"))
+    """
+    done = run_python(code, check=False, env={"PYTHONPATH": ROOT})
+    assert "oakum answered (503" in done.stderr
+
+
+@pytest.mark.skipif(importlib.util.find_spec("transformers") is None, reason="needs transformers")
+def test_the_encoder_loads_and_answers():
+    code = """
+        from benchmarks.service.batched_models import load_encoder
+        assert load_encoder("cpu")([1, 2, 3]).shape == (384,)
+    """
+    run_python(code, env={"PYTHONPATH": ROOT})

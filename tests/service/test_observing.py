@@ -12,7 +12,7 @@ import pytest
 
 import oakum
 from recovery.common import raises
-from service.common import LONG, MIB, kinds, quietly, tidy
+from service.common import LONG, MIB, free_memory, kinds, quietly, tidy
 from service.models import call, die
 from serving.common import serving
 from support import isolated, run_python
@@ -181,8 +181,12 @@ def test_a_limit_that_the_loaded_model_exceeds_is_an_error():
 
 
 @isolated(on=["simulator", "gpu"])
-@tidy
 def test_health_and_metrics_give_each_workers_memory():
+    free_memory()  # A scrape starts NVML, which keeps its descriptors for the life of the process.
+    tidy(check_each_workers_memory)()
+
+
+def check_each_workers_memory():
     from prometheus_client import CollectorRegistry
 
     from oakum.integrations.prometheus import Collector

@@ -107,15 +107,16 @@ def test_a_text_that_is_not_utf_8_is_refused_before_any_work(tmp_path, encoding)
 @pytest.mark.gpu
 def test_on_a_gpu_batches_are_split_to_fit_and_an_assert_costs_one_line(tmp_path):
     vector_of = save_bert(tmp_path / "model", positions=512, inner=16384)  # 64 MiB for each padded line
-    lines = sentences(66, 510)
-    lines[64] = "w1 poison"
+    lines = sentences(300, 510)  # Several batches, since the guilty line's is run one line at a time.
+    lines[289] = "w1 poison"
     text, results = tmp_path / "lines.txt", tmp_path / "vectors.sqlite"
     text.write_text("\n".join(lines))
     options = ["--model", str(tmp_path / "model"), "--batch", "256", "--limit", "1GiB"]
     done = run_python([EXAMPLE, str(text), str(results), *options], real=True, env=OFFLINE, check=False)
     print(describe(done))
     assert {number: text.partition(":")[0] for number, text in problems_of(done).items()} == {
-        65: "ContextLost"
+        290: "ContextLost"
     }
     assert re.search(r"batches, [1-9]\d* splits, [12] faults", done.stdout)
-    check_alignment(rows(results), lines, vector_of, without={65})
+    assert "outage" not in done.stderr
+    check_alignment(rows(results), lines, vector_of, without={290})

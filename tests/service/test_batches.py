@@ -462,6 +462,19 @@ def test_warmup_runs_a_lone_request_and_a_full_batch_and_reports_a_wrong_result(
         service.wait_ready(LONG)
 
 
+@isolated
+@tidy
+def test_under_a_limit_a_standby_is_not_given_the_memory_of_a_full_batch():
+    def load(device):
+        return oakum.batched(
+            lambda items: [oakum.allocate(len(items) * 4 * MIB).size] * len(items), max_size=10
+        )
+
+    with oakum.Service(load, limit="64MiB", standby=1, warmup=(0,)).wait_ready(LONG) as service:
+        assert len(list(service.map(range(50)))) == 50
+        assert (service.health().state, service.health().splits) == ("ready", 0)
+
+
 @on_the_cpu
 @tidy
 def test_large_arguments_are_each_requests_own_in_every_run(tmp_path):

@@ -136,7 +136,7 @@ def _load(recipe: Recipe, memory: DeviceMemory) -> Handlers:
     generators.end_loading()
     handlers = Handlers(recipe.name, target, policy)
     if warmup is not None:
-        contextvars.copy_context().run(warm_up, handlers, target, warmup)
+        contextvars.copy_context().run(warm_up, handlers, target, warmup, is_limited=bool(memory.limit))
     if memory.is_gpu and (verdict := find_fault(memory.device._ordinal)):
         raise ContextLost(f"Loading killed the context of {memory.device} ({verdict}).", device=memory.device)
     weights.loaded()

@@ -18,7 +18,13 @@ from oakum.service.worker.handlers import FINISHED, Handler, Handlers, read_argu
 from oakum.service.worker.request import Request
 
 
-def warm_up(handlers: Handlers, model: object, args: tuple[Any, ...] | Callable[[Any], object] | str) -> None:
+def warm_up(
+    handlers: Handlers,
+    model: object,
+    args: tuple[Any, ...] | Callable[[Any], object] | str,
+    *,
+    is_limited: bool = False,
+) -> None:
     """``args`` may be a function of the model instead, or its name."""
     scope.set(Scope(0, [_Copy((), Traits(0, None, 1))]))
     if not isinstance(args, tuple):
@@ -32,7 +38,8 @@ def warm_up(handlers: Handlers, model: object, args: tuple[Any, ...] | Callable[
         # Libraries choose other kernels for a full batch than for one request.
         full = min(int(handler.merger.batching.max_size / traits.size), MOST_AT_ONCE)
         result = _run_batch(handler, [_Copy(args, traits)])
-        if full > 1:
+        # Under a limit, every standby would be given the memory of a full batch, and the worker the rest.
+        if full > 1 and not is_limited:
             _run_batch(handler, [_Copy(args, traits) for _ in range(full)])
         _note_sample(handlers, handler, args, pickle.loads(result))
         return

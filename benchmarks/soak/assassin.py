@@ -57,10 +57,12 @@ class Assassin:
 
     def loading(self, chance):
         def successor():
-            supervisor = self._supervisor()
-            known = set(supervisor.children())
+            def born():
+                return {child for child in self._supervisor().children() if child.name() != "oakum-prefork"}
+
+            known = born()
             self._strike(self._workers("standby")[0])
-            return wait_until(lambda: next(iter(set(supervisor.children()) - known), None), 5)
+            return wait_until(lambda: next(iter(born() - known), None), 5)
 
         self._kill("loading", successor)
 

@@ -48,8 +48,12 @@ class Gauges:
         reading["pool_memory"] = sum(pool.used + pool.cached for pool in pools)
         shared = {}
         for process in [psutil.Process(), *descendants()]:
-            reading["processes"] += 1
             with contextlib.suppress(psutil.Error, OSError):  # It has just ended.
+                # It comes and goes by the clock, and so does its supervisor's socket to it.
+                if process.name() == "oakum-prefork":
+                    reading["descriptors"] -= 1
+                    continue
+                reading["processes"] += 1
                 memory = process.memory_info()
                 reading["host_memory"] += memory.rss - memory.shared
                 reading["descriptors"] += process.num_fds()
@@ -65,7 +69,7 @@ def descendants():
     """The soak adopts orphans so that none escapes the count, and so it must reap them as init would."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error, ChildProcessError):
-            if child.name() in ("oakum-worker", "oakum-template"):
+            if child.name() in ("oakum-worker", "oakum-template", "oakum-prefork"):
                 os.waitpid(child.pid, os.WNOHANG)
     return psutil.Process().children(recursive=True)
 

@@ -318,7 +318,7 @@ def test_faults_leak_nothing_in_the_caller_the_supervisor_or_the_template():
 
     def holdings():
         service.wait_ready(LONG)
-        wait_until(lambda: len(family()) == 3)
+        wait_until(lambda: len(family()) == 4 and "oakum-prefork" in family().values())
         assert service(len, bytes(MIB)) == MIB
         processes = ("self", named("oakum-super"), named("oakum-template"))
         return [len(descriptors(pid)) for pid in processes], free_memory()

@@ -321,6 +321,10 @@ class Fork(Message):
     is_one_of_many: bool
 
 
+class Prefork(Message):
+    """Comes with a socket on which the new process is to wait for a ``Fork``, and a board for its pid."""
+
+
 # To and from a worker
 
 
@@ -428,6 +432,6 @@ def decoder(*kinds: type[Message]) -> Callable[[bytes], Any]:
 from_client = decoder(Submit, Submits, Cancel, Credit, Release, Blocked, AwaitReady, Reload, Close)
 to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Note, Draining, Promoted, Ended)
 from_template = decoder(Importing, Spoiled)
-to_template = decoder(Imports, Fork)
+to_template = decoder(Imports, Fork, Prefork)
 from_worker = decoder(Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note)
 to_worker = decoder(Runs, Credit, Release, Exit)

@@ -201,6 +201,7 @@ class Supervisor:
             case actions.Emit(kind, device, reason, details):
                 self._reporter.note_event(kind, device, reason, details)
             case actions.Vacate(version, device):  # Before the page says that it is asleep.
+                self.workers.end_prefork(version, device)
                 version.source.store.vacate(device)
                 self.workers.count_weights(version, device)
             case actions.Notify(worker, notice) if worker.process is not None:

@@ -1,5 +1,6 @@
 """What each version starts its workers from: a recipe, its code, a template for each device, and weights."""
 
+import contextlib
 import math
 import signal
 import subprocess
@@ -11,6 +12,7 @@ from collections.abc import Callable, Mapping
 from oakum.service import processes, protocol
 from oakum.service.protocol import Fork, Imports, Plan, Step
 from oakum.service.supervisor.loop import Loop, WatchedChannel
+from oakum.service.supervisor.prefork import Prefork
 from oakum.service.transport.channel import File, pair
 from oakum.service.weights.store import Store
 
@@ -58,6 +60,9 @@ class Template:
         """The imports in which a template has been killed from outside, since one last got through them."""
         self._is_closed = False
         self._process: subprocess.Popen[bytes] | None = None
+        self._prefork: Prefork | None = None
+        self._dropped: list[Prefork] = []
+        """Those that have been killed, and may not have exited."""
         self._reset()
 
     def _reset(self) -> None:
@@ -92,7 +97,29 @@ class Template:
         return self._channel
 
     def fork(self, order: Fork, files: list[File]) -> None:
-        self.start().tell(order, files)
+        if self._prefork and self._prefork.become(order, files):
+            self._prefork = None
+        else:
+            self.drop_prefork()
+            self.start().tell(order, files)
+
+    def prefork(self) -> None:
+        """One that dies is replaced only after the next worker, so a sick driver is not tried in a loop."""
+        if self._prefork is None and self._channel is not None:
+            with contextlib.suppress(OSError):  # Workers start without it too.
+                self._prefork = Prefork(self._channel)
+
+    def drop_prefork(self, *, waits: bool = False) -> None:
+        if self._prefork is not None:
+            self._prefork.kill()
+            self._dropped, self._prefork = [*self._dropped, self._prefork], None
+        while waits and self._dropped:
+            self._dropped.pop().await_exit()
+
+    def note_other_exit(self, pid: int) -> None:
+        for each in filter(None, [self._prefork, *self._dropped]):
+            each.note_exit(pid)
+        self._dropped = [each for each in self._dropped if each.pid]
 
     def learn(self, imports: Imports) -> None:
         known = {name for each in self._imports for step in each.steps for name in step.modules}
@@ -154,6 +181,7 @@ class Template:
 
     def _kill(self, verdict: str | None) -> None:
         self._verdict = self._verdict or verdict
+        self.drop_prefork()
         if self._process is not None:
             processes.kill_group(self._process.pid)
 
@@ -181,6 +209,7 @@ class Template:
         return received is not None
 
     def _import(self, imports: Imports) -> None:
+        self.drop_prefork()  # It would lack these modules.
         if self._channel is not None:
             steps = [
                 Step(step.variables, step.path, list(filter(self._is_safe, step.modules)))

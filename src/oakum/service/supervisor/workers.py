@@ -13,7 +13,7 @@ from oakum.service.logs import Output
 from oakum.service.protocol import Block, Plan, Problem
 from oakum.service.scheduling.actions import Emit
 from oakum.service.scheduling.scheduler import Scheduler
-from oakum.service.scheduling.state import Notice, Request, Worker, id_of
+from oakum.service.scheduling.state import Notice, Request, State, Worker, id_of
 from oakum.service.scheduling.versions import Version
 from oakum.service.supervisor.assignments import PageRows
 from oakum.service.supervisor.clients import Clients, Peer
@@ -26,6 +26,8 @@ from oakum.service.weights.hints import explain_death
 
 # With more packets than this unsent to a client, workers that have more for it must wait. Nothing is lost.
 _MOST_UNSENT = 128
+# Starting the driver holds it up for others, so a new worker's first request has this long to itself.
+_PREFORK_SECONDS = 0.5
 
 
 class Workers:
@@ -131,11 +133,24 @@ class Workers:
                 del self._templates[template]
             else:
                 template.check(now, is_forking=bool(self._unforked(version, device)))
+                pool = version.pools[device]
+                is_calm = all(now > each.since + _PREFORK_SECONDS for each in pool.workers)
+                is_loaded = pool.is_settled and not pool.having(State.loading, State.exiting)
+                if not pool.is_awake:
+                    template.drop_prefork()
+                elif device != protocol.CPU and is_loaded and is_calm:
+                    template.prefork()
+
+    def end_prefork(self, version: Version, device: str) -> None:
+        if template := version.source.templates.get(device):
+            # A sleeping service must hold nothing, but an old version must not hold up the new one.
+            template.drop_prefork(waits=version is self._scheduler.versions.current)
 
     def note_exit(self, pid: int, code: int) -> None:
         for template, (version, device) in list(self._templates.items()):
             if template.pid == pid:
                 self._replace_template(template, version, device, code)
+            template.note_other_exit(pid)
         for worker in self._scheduler.versions.workers():
             if worker.process is not None and worker.process.pid == pid:
                 process, ending = worker.process, processes.describe_exit(code)

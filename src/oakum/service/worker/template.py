@@ -1,10 +1,12 @@
 """The template: it imports the frameworks and never starts the driver, so workers can fork from it."""
 
 import contextlib
+import ctypes
 import gc
 import importlib
 import itertools
 import os
+import select
 import sys
 import time
 import traceback
@@ -15,9 +17,10 @@ from oakum import _native
 from oakum.core.errors import Unavailable
 from oakum.frameworks import forking
 from oakum.service import board, code, processes
-from oakum.service.protocol import Importing, Imports, Spoiled, to_template
+from oakum.service.protocol import Fork, Importing, Imports, Prefork, Spoiled, to_template
 from oakum.service.transport.channel import Channel, File, Socket
 from oakum.service.variables import Changes
+from oakum.service.weights import opening, packing  # noqa: F401 - or each worker would import them.
 from oakum.service.worker import imports
 from oakum.service.worker.main import run_worker
 
@@ -48,14 +51,31 @@ def main(supervisor: int, channel_end: int, recipe: int, code_descriptor: int) -
             channel.send(Importing(None))
         elif files is None:
             sys.exit("The template has too many open files to fork a worker. Raise `ulimit -n`.")
-        elif _fork_orphan(files[2]):
+        elif _fork_orphan(files[1 if isinstance(message, Prefork) else 2]):
             processes.die_with(supervisor)
             channel.socket.close()
+            if isinstance(message, Prefork):
+                message, files = _await_order(Channel(Socket(files[0].detach()), to_template))
             for name in added:
                 os.environ.pop(name, None)
             archive.user = os.getpid()
             run_worker(message, files, File(recipe), imports.Recorder(environment), expected)
         del files
+
+
+def _await_order(channel: Channel) -> tuple[Fork, list[File]]:
+    """A worker's first step is to start the driver, which makes no context and is the same for all."""
+    processes.take_role("oakum-prefork")
+    try:
+        # Without the front, loading the driver would put it out of reach for good.
+        is_wanted = _native.front_mode() != "absent" and not channel.wait(select.POLLHUP, 0)
+        if is_wanted and ctypes.CDLL("libcuda.so.1").cuInit(0) == 0:
+            order, files = channel.await_message()
+            if files:
+                return order, files
+    except (EOFError, OSError):
+        pass
+    os._exit(0)
 
 
 def _preload(channel: Channel, modules: list[str]) -> None:

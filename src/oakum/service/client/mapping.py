@@ -1,6 +1,5 @@
 """``map`` and ``map_unordered``."""
 
-import contextlib
 import math
 import queue
 from collections.abc import Callable, Iterator
@@ -9,7 +8,7 @@ from typing import Any
 from oakum.core.errors import Unavailable
 from oakum.service.client.request import BlockingRequest, Outcome
 from oakum.service.client.session import Session
-from oakum.service.protocol import CPU, Submit
+from oakum.service.protocol import CPU, Plan, Submit
 from oakum.service.status import Summary
 from oakum.service.transport.blocks import size_of
 
@@ -43,6 +42,9 @@ class Map:
         self._running: dict[int, _Item] = {}
         self._finished: dict[int, _Item] = {}
         self._finished_bytes = 0
+        self._summary: Summary | None = None
+        self._width, self._enough = 1, math.inf
+        """Under that summary: the most items to have in flight, and how many fill every worker's batch."""
 
     def run(self, items: Iterator[tuple[Any, ...]], *, is_ordered: bool) -> Iterator[tuple[int, Any]]:
         self._session.refuse_to_block()
@@ -60,7 +62,7 @@ class Map:
                     yielded += 1
                     yield index, self._read(index)
                 elif self._running:
-                    self._session.wait(next(iter(self._running.values())), self._collect)
+                    self._await_any()
                 elif isinstance(ending, StopIteration):
                     return
                 else:
@@ -82,19 +84,29 @@ class Map:
     def _send(self, index: int, arguments: tuple[Any, ...]) -> None:
         item = self._running[index] = _Item(index, self._ended)
         try:
-            self._session.send(item, self._session.submit(item, self._make_message(), (arguments, {})))
+            connection = self._session.submit(item, self._make_message(), (arguments, {}))
+            if connection is not None and len(connection.requests) >= self._enough and not item.files:
+                self._session.defer(item)
+            else:
+                self._session.send(item, connection)
         except Exception as error:
             item.error = error
             self._finished[index] = self._running.pop(index)
 
+    def _await_any(self) -> None:
+        if self._ended.empty() and self._session.deferred:
+            self._session.send_deferred()
+        self._session.wait(next(iter(self._running.values())), self._collect)
+
     def _collect(self, seconds: float | None) -> bool:
-        with contextlib.suppress(queue.Empty):
+        try:
             item = self._ended.get(timeout=seconds)
-            self._finished[item.index] = self._running.pop(item.index)
-            item.size = size_of(getattr(item.outcome.message, "parcel", None) or b"")  # type: ignore[union-attr]
-            self._finished_bytes += item.size
-            return True
-        return False
+        except queue.Empty:
+            return False
+        self._finished[item.index] = self._running.pop(item.index)
+        item.size = size_of(getattr(item.outcome.message, "parcel", None) or b"")  # type: ignore[union-attr]
+        self._finished_bytes += item.size
+        return True
 
     def _read(self, index: int) -> Any:
         item = self._finished.pop(index)
@@ -110,17 +122,25 @@ class Map:
 
     def _window(self) -> int:
         """How many items to have in flight. They must not use up each other's ``wait``."""
-        session, method, own_wait = self._session, self._model.method, self._model.wait
+        session = self._session
         connection, plan = session.connection, session.plan
         if plan is None or session.outbox.lent_bytes > plan.queue_bytes:
             return 1
         summary = connection.page.summary() if connection and connection.page else Summary()
-        rules = summary.methods.get(method, plan.rules)
-        wait = rules.wait if own_wait is None else own_wait
+        if summary is not self._summary:
+            self._summary = summary
+            self._width, self._enough = self._measure(plan, summary)
+        return self._width
+
+    def _measure(self, plan: Plan, summary: Summary) -> tuple[int, float]:
+        rules = summary.methods.get(self._model.method, plan.rules)
+        wait = rules.wait if self._model.wait is None else self._model.wait
         active = [device for _, device, role in summary.workers if role == "active"]
         lanes, batch = len(active) * plan.concurrency, rules.batch or 1
         if wait is None or wait == math.inf or "busy" in rules.fallback:
-            return min(_DEPTH * (lanes + 1), lanes + plan.queue) + min(2 * lanes * (batch - 1), plan.queue)
+            width = min(_DEPTH * (lanes + 1), lanes + plan.queue) + min(2 * lanes * (batch - 1), plan.queue)
+            return width, lanes * batch if lanes and batch > 1 else math.inf
         cap = rules.cpu_slots if summary.devices == (CPU,) else rules.slots
         lanes = plan.concurrency * sum(device in summary.devices for device in active)
-        return max(1, min(lanes, cap.count * len(summary.devices) if cap else lanes)) * (batch if wait else 1)
+        lanes = max(1, min(lanes, cap.count * len(summary.devices) if cap else lanes))
+        return lanes * (batch if wait else 1), math.inf

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import itertools
 import math
 import os
 import pickle
@@ -32,6 +33,8 @@ _RETRY_SECONDS = 0.02
 _ABORT_SECONDS = 3.0
 _DELIVERY_SECONDS = 10.0
 _MOST_AT_ONCE = 64
+# For an urgent request's thread to take the GIL, which the thread of a bulk job would keep for a whole batch.
+_HEAD_START_SECONDS = 50e-6
 
 
 class Reader:
@@ -158,8 +161,11 @@ class Reader:
                 for request in connection.take_requests():
                     session.fail(request, message.problem)
         elif kind is protocol.Answers:
+            last_urgent = _find_last_urgent(connection, message.answers)
             for answer in message.answers:
                 self._hear(connection, answer, files)
+                if answer is last_urgent:
+                    time.sleep(_HEAD_START_SECONDS)
         elif kind is protocol.Item:
             outcome = Outcome(message, session, connection, files)
             if (request := connection.requests.get(message.id)) and not request.is_withdrawn:
@@ -343,6 +349,17 @@ class Reader:
         if not request.is_withdrawn:
             self._session.withdraw(request)
             request.finish(Outcome(protocol.Failed(0, None, problem, False), self._session))
+
+
+def _find_last_urgent(connection: Connection, answers: list[protocol.Answer]) -> protocol.Answer | None:
+    """The last that has a higher priority than those after it. A batch is in order of priority."""
+
+    def priority(answer: protocol.Answer) -> int:
+        return request.priority if (request := connection.requests.get(answer.id)) else 0
+
+    lowest = priority(answers[-1])
+    urgent = list(itertools.takewhile(lambda answer: priority(answer) > lowest, answers))
+    return urgent[-1] if urgent else None
 
 
 def _pass_on(note: object) -> None:

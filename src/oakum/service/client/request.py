@@ -118,6 +118,10 @@ class Request:
     context: contextvars.Context | None = None
     """Its caller's, in which its output, log records and events are handled."""
 
+    @property
+    def priority(self) -> int:
+        return extras.priority if (extras := getattr(self.message, "extras", None)) else 0
+
     def finish(self, outcome: Outcome) -> None:
         raise NotImplementedError
 

@@ -73,7 +73,7 @@ class Session:
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
         self.deferred: deque[Request] = deque()
-        """Small requests that are to leave in one packet. Any other request takes them along."""
+        """Small requests that are to leave in one packet. Any other takes them along, unless it is urgent."""
         self.streams: dict[StreamRequest, None] = {}
         self.undelivered: dict[Request, None] = {}
         self.refusal: str | None = None
@@ -187,7 +187,7 @@ class Session:
         return connection
 
     def send(self, request: Request, connection: Connection | None) -> None:
-        if self.deferred:
+        if self.deferred and request.priority <= 0:
             self.send_deferred()
         if self._enter(request, connection):
             self.post(connection, request.message, request.files)  # type: ignore[arg-type]

@@ -6,7 +6,10 @@ import logging
 import os
 import pickle
 import random
+import signal
+import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -541,3 +544,52 @@ def test_sizes_and_isolations_reach_health_events_metrics_and_the_timeline(tmp_p
         2,
     ]
     assert "isolate: exception" in [each["name"] for each in records]
+
+
+@pytest.mark.parametrize("size", [8, 300_000])
+@pytest.mark.parametrize("how", ["map", "acall"])
+@on_the_cpu
+@tidy
+def test_the_requests_of_a_busy_client_share_packets_and_each_keeps_its_arguments(how, size):
+    import numpy as np
+
+    from oakum.service.client.connection import Connection
+
+    def load(device):
+        return oakum.batched(
+            lambda arrays: [{int(each.min()), int(each.max())} for each in arrays], max_size=32
+        )
+
+    async def gather(items):
+        return await asyncio.gather(*map(service.acall, items))
+
+    items = [np.full(size, number, "u1") for number in range(100)]
+    with (
+        oakum.Service(load).wait_ready(LONG) as service,
+        mock.patch.object(Connection, "post", autospec=True, side_effect=Connection.post) as post,
+    ):
+        os.kill(worker := service.health().workers[0].pid, signal.SIGSTOP)  # So that requests pile up.
+        threading.Thread(
+            target=lambda: (
+                wait_until(lambda: service.health().running >= 64),
+                os.kill(worker, signal.SIGCONT),
+            )
+        ).start()
+        answers = list(service.map(items)) if how == "map" else asyncio.run(gather(items))
+    assert answers == [{number} for number in range(100)]
+    assert max(len(getattr(call.args[1], "requests", ())) for call in post.call_args_list) == 16
+
+
+@on_the_cpu
+@tidy
+def test_a_map_holds_back_no_item_while_its_source_waits():
+    def source():
+        yield from range(40)
+        os.kill(worker, signal.SIGCONT)
+        wait_until(lambda: service.health().completed == 40)
+
+    with oakum.Service(lambda device: oakum.batched(lambda items: items, max_size=32)).wait_ready(
+        LONG
+    ) as service:
+        os.kill(worker := service.health().workers[0].pid, signal.SIGSTOP)
+        assert list(service.map(source())) == list(range(40))

@@ -47,7 +47,7 @@ class Adapter:
 
     def load(self) -> Any:
         """Imports it, for a user who has asked for its arrays."""
-        return importlib.import_module(self.module_name)
+        return sys.modules[self.module_name] if self.loaded() else importlib.import_module(self.module_name)
 
     @property
     def module(self) -> Any:

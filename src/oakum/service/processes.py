@@ -82,6 +82,8 @@ def take_role(name: str) -> None:
     global role
     role = name
     skip_check()
+    # Until it has freed so large a block, glibc gives back and faults in again the memory of every batch.
+    bytes(2 << 20)
     _prctl(_PR_SET_NAME, name.encode())
     # A handler, because the programs that a worker starts would inherit SIG_IGN.
     for number in (signal.SIGINT, signal.SIGTERM):

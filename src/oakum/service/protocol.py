@@ -149,7 +149,7 @@ class Submit(Message):
 
 
 class Submits(Message):
-    """None has its arguments in a block."""
+    """It comes with the sender's arena, if any has its arguments in a block."""
 
     requests: list[Submit]
 

@@ -20,11 +20,7 @@ async def call(session: Session, message: Submit, arguments: object) -> Any:
     request = _AwaitedRequest(session)
     try:
         connection = session.submit(request, message, arguments)
-        if (
-            connection is not None
-            and not request.files
-            and (request.inbox.is_in_a_burst or len(connection.requests) > _BUSY)
-        ):
+        if connection is not None and (request.inbox.is_in_a_burst or len(connection.requests) > _BUSY):
             request.inbox.send_soon(session)
             session.defer(request)
         else:

@@ -85,7 +85,7 @@ class Map:
         item = self._running[index] = _Item(index, self._ended)
         try:
             connection = self._session.submit(item, self._make_message(), (arguments, {}))
-            if connection is not None and len(connection.requests) >= self._enough and not item.files:
+            if connection is not None and len(connection.requests) >= self._enough:
                 self._session.defer(item)
             else:
                 self._session.send(item, connection)

@@ -53,6 +53,8 @@ _PEEK = int(socket.MSG_PEEK)
 _LOOK_MS = 250
 # Deferred requests leave in groups of so many, so that the supervisor works on some while more are made.
 _MOST_DEFERRED = 16
+# Copying larger arguments takes so long that a request should not wait for the next one's.
+_LARGEST_DEFERRED = 1 << 20
 # Ample for the rest of a `Submit`.
 _ENVELOPE = 512
 
@@ -73,7 +75,7 @@ class Session:
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
         self.deferred: deque[Request] = deque()
-        """Small requests that are to leave in one packet. Any other takes them along, unless it is urgent."""
+        """Requests that are to leave in one packet. Any other takes them along, unless it is urgent."""
         self.streams: dict[StreamRequest, None] = {}
         self.undelivered: dict[Request, None] = {}
         self.refusal: str | None = None
@@ -193,9 +195,9 @@ class Session:
             self.post(connection, request.message, request.files)  # type: ignore[arg-type]
 
     def defer(self, request: Request) -> None:
-        """Call ``send_deferred`` soon. Its arguments must not be in a block."""
+        """Call ``send_deferred`` soon."""
         self.deferred.append(request)
-        if len(self.deferred) >= _MOST_DEFERRED:
+        if len(self.deferred) >= _MOST_DEFERRED or size_of(request.message.parcel) > _LARGEST_DEFERRED:
             self.send_deferred()
 
     def send_deferred(self) -> None:
@@ -213,7 +215,8 @@ class Session:
 
     def _post_together(self, connection: Connection | None, requests: list[Request]) -> None:
         if connection is not None and requests:
-            self.post(connection, Submits([request.message for request in requests]))
+            files = next(filter(None, (request.files for request in requests)), ())
+            self.post(connection, Submits([request.message for request in requests]), files)
             for request in requests:
                 if request.is_withdrawn:  # By another thread, whose message may have come first.
                     self.withdraw(request)
@@ -480,7 +483,8 @@ class Session:
 
 
 def _size_of(message: Submit) -> int:
-    return size_of(message.parcel) + _ENVELOPE + (len(encode(message.extras)) if message.extras else 0)
+    inline = len(message.parcel) if type(message.parcel) is bytes else 0
+    return inline + _ENVELOPE + (len(encode(message.extras)) if message.extras else 0)
 
 
 def _with_surroundings(extras: Extras | None, levels: dict[str, int] | None) -> Extras | None:

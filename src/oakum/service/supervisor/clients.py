@@ -182,7 +182,7 @@ class Clients:
         elif type(message) is protocol.Submits:
             for each in message.requests:
                 if peer.channel.is_open:
-                    self._submit(peer, each, [])
+                    self._submit(peer, each, files)
         else:
             self._obey(peer, message, files)
 

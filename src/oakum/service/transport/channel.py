@@ -65,7 +65,8 @@ class Channel:
         """Never waits. Returns whether some is left for ``flush``. Long messages need one sender."""
         data = encode(message)
         if len(data) > LARGEST_PACKET:
-            *others, last = (data[at : at + LARGEST_PACKET] for at in range(0, len(data), LARGEST_PACKET))
+            whole = memoryview(data)
+            *others, last = (whole[at : at + LARGEST_PACKET] for at in range(0, len(data), LARGEST_PACKET))
             self.unsent.extend([*((_MORE + part, ()) for part in others), (_LAST + last, files)])
         elif self.unsent or not self._send(data, files):
             self.unsent.append((data, files))

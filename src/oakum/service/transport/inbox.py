@@ -42,8 +42,11 @@ class Inbox:
 
     def borrow(self, block: Block, file: File, what: str, borrower: object) -> Any:
         """A value whose large arrays lie in the block until ``end_loans``. A write to one copies the page."""
-        with naming_limits(what):
+        try:
             return self._unpickle(block, file, self._loans.setdefault(borrower, []))
+        except (OSError, MemoryError):
+            with naming_limits(what):  # Only now, since the device waits for each request's microseconds.
+                raise
 
     def end_loans(self, borrower: object) -> None:
         """Each borrowed array that is still alive gets its own memory, so the block can be reused."""

@@ -65,6 +65,12 @@ class Runner:
         It counts as started meanwhile, since unpickling, ``key`` and ``size`` may crash or hang.
         """
         assert handler.merger is not None
+        if not (handler.merger.has_callbacks or request.names_code):  # Then none of the user's code runs.
+            try:
+                request.traits = handler.merger.examine(*request.read_arguments())
+                return True
+            except Exception:  # It is met again below.
+                pass
         if not self.tickets.start(request.ticket):
             return False
         if request.timeout:
@@ -74,8 +80,7 @@ class Runner:
             context = self._context.copy()
             args, kwargs = context.run(request.read_arguments)
             request.traits = context.run(handler.merger.examine, args, kwargs)
-            if handler.merger.has_callbacks or request.names_code:  # Which may have written to stderr.
-                self._phases.advance()
+            self._phases.advance()  # The user's code may have written to stderr.
             self.tickets.put_back(request.ticket)
         except SystemExit:
             raise

@@ -34,7 +34,7 @@ _ABORT_SECONDS = 3.0
 _DELIVERY_SECONDS = 10.0
 _MOST_AT_ONCE = 64
 # For an urgent request's thread to take the GIL, which the thread of a bulk job would keep for a whole batch.
-_HEAD_START_SECONDS = 50e-6
+_URGENT_PAUSE_SECONDS = 50e-6
 
 
 class Reader:
@@ -165,7 +165,7 @@ class Reader:
             for answer in message.answers:
                 self._hear(connection, answer, files)
                 if answer is last_urgent:
-                    time.sleep(_HEAD_START_SECONDS)
+                    time.sleep(_URGENT_PAUSE_SECONDS)
         elif kind is protocol.Item:
             outcome = Outcome(message, session, connection, files)
             if (request := connection.requests.get(message.id)) and not request.is_withdrawn:

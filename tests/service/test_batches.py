@@ -6,7 +6,10 @@ import logging
 import os
 import pickle
 import random
+import signal
+import threading
 import time
+from unittest import mock
 
 import pytest
 
@@ -462,6 +465,19 @@ def test_warmup_runs_a_lone_request_and_a_full_batch_and_reports_a_wrong_result(
         service.wait_ready(LONG)
 
 
+@isolated
+@tidy
+def test_under_a_limit_a_standby_is_not_given_the_memory_of_a_full_batch():
+    def load(device):
+        return oakum.batched(
+            lambda items: [oakum.allocate(len(items) * 4 * MIB).size] * len(items), max_size=10
+        )
+
+    with oakum.Service(load, limit="64MiB", standby=1, warmup=(0,)).wait_ready(LONG) as service:
+        assert len(list(service.map(range(50)))) == 50
+        assert (service.health().state, service.health().splits) == ("ready", 0)
+
+
 @on_the_cpu
 @tidy
 def test_large_arguments_are_each_requests_own_in_every_run(tmp_path):
@@ -528,3 +544,52 @@ def test_sizes_and_isolations_reach_health_events_metrics_and_the_timeline(tmp_p
         2,
     ]
     assert "isolate: exception" in [each["name"] for each in records]
+
+
+@pytest.mark.parametrize("size", [8, 300_000])
+@pytest.mark.parametrize("how", ["map", "acall"])
+@on_the_cpu
+@tidy
+def test_the_requests_of_a_busy_client_share_packets_and_each_keeps_its_arguments(how, size):
+    import numpy as np
+
+    from oakum.service.client.connection import Connection
+
+    def load(device):
+        return oakum.batched(
+            lambda arrays: [{int(each.min()), int(each.max())} for each in arrays], max_size=32
+        )
+
+    async def gather(items):
+        return await asyncio.gather(*map(service.acall, items))
+
+    items = [np.full(size, number, "u1") for number in range(100)]
+    with (
+        oakum.Service(load).wait_ready(LONG) as service,
+        mock.patch.object(Connection, "post", autospec=True, side_effect=Connection.post) as post,
+    ):
+        os.kill(worker := service.health().workers[0].pid, signal.SIGSTOP)  # So that requests pile up.
+        threading.Thread(
+            target=lambda: (
+                wait_until(lambda: service.health().running >= 64),
+                os.kill(worker, signal.SIGCONT),
+            )
+        ).start()
+        answers = list(service.map(items)) if how == "map" else asyncio.run(gather(items))
+    assert answers == [{number} for number in range(100)]
+    assert max(len(getattr(call.args[1], "requests", ())) for call in post.call_args_list) == 16
+
+
+@on_the_cpu
+@tidy
+def test_a_map_holds_back_no_item_while_its_source_waits():
+    def source():
+        yield from range(40)
+        os.kill(worker, signal.SIGCONT)
+        wait_until(lambda: service.health().completed == 40)
+
+    with oakum.Service(lambda device: oakum.batched(lambda items: items, max_size=32)).wait_ready(
+        LONG
+    ) as service:
+        os.kill(worker := service.health().workers[0].pid, signal.SIGSTOP)
+        assert list(service.map(source())) == list(range(40))

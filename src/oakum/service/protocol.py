@@ -150,7 +150,7 @@ class Submit(Message):
 
 
 class Submits(Message):
-    """None has its arguments in a block."""
+    """It comes with the sender's arena, if any has its arguments in a block."""
 
     requests: list[Submit]
 
@@ -324,6 +324,10 @@ class Fork(Message):
     """The service's id among the neighbours on that GPU."""
 
 
+class Prefork(Message):
+    """Comes with a socket on which the new process is to wait for a ``Fork``, and a board for its pid."""
+
+
 # To and from a worker
 
 
@@ -461,7 +465,7 @@ def decoder(*kinds: type[Message]) -> Callable[[bytes], Any]:
 from_client = decoder(Submit, Submits, Cancel, Credit, Release, Blocked, AwaitReady, Reload, Close)
 to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Note, Draining, Promoted, Ended)
 from_template = decoder(Importing, Spoiled)
-to_template = decoder(Imports, Fork)
+to_template = decoder(Imports, Fork, Prefork)
 from_worker = decoder(
     Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note, Released, Left, Returned, StepAside
 )

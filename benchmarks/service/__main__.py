@@ -29,6 +29,8 @@ GPU_ROWS = {
     "standby": ["gpu.new_process", "gpu.standby"],
     "restart": ["gpu.new_process", "gpu.no_standby"],
     "idle": ["gpu.new_process", "gpu.idle"],
+    "leaving": ["leaving.program", "leaving.service"],
+    "neighbours": ["neighbours.services"],
     "throughput": ["gpu.throughput"],
     "batching": ["batching.encoder", "batching.photos"],
     "urgency": ["urgency.encoder"],

@@ -11,6 +11,10 @@ def _speed_up(name):
     return lambda f: f["new_process.best_ms"] / f[name]
 
 
+def _ratio(name, other):
+    return lambda f: f[name] / f[other]
+
+
 def _best_peer(f):
     return min(f[f"{peer}.frame_ms"] for peer in PEERS)
 
@@ -144,6 +148,47 @@ TARGETS = [
         lambda f: f["served.images_per_s"] / f["direct.images_per_s"],
         "at least",
         0.95,
+    ),
+    ("leaving", "An idle program on the card, MiB", lambda f: f["leaving.first_idle_mib"], "under", 8),
+    (
+        "leaving",
+        "ResNet-50 under --idle, over the plain time",
+        lambda f: f["leaving.slowdown"],
+        "at most",
+        1.02,
+    ),
+    ("leaving", "Its first request after idle, ms", lambda f: f["leaving.first_ms"], "at most", 500),
+    ("leaving", "A return with 8 GiB, ms", lambda f: f["leaving.large_ms"], "at most", 2000),
+    ("leaving", "The same with --adopt", lambda f: f["leaving.adopted_ms"], "at most", 700),
+    ("leaving", "A compiled service's wake, ms", lambda f: f["compiled.wake_ms"], "at most", 600),
+    ("neighbours", "Failures among ten services", lambda f: f["neighbours.failures"], "at most", 0),
+    (
+        "neighbours",
+        "A 2 GiB model for which another leaves, ms",
+        lambda f: f["neighbours.swap_ms"],
+        "at most",
+        1000,
+    ),
+    (
+        "neighbours",
+        "Times faster than swapping processes",
+        _ratio("neighbours.process_swap_ms", "neighbours.swap_ms"),
+        "at least",
+        8,
+    ),
+    (
+        "neighbours",
+        "Two busy services, as a share of one alone",
+        _ratio("turns.together_per_s", "turns.alone_per_s"),
+        "at least",
+        0.8,
+    ),
+    (
+        "neighbours",
+        "A request among neighbours, over one alone",
+        _ratio("neighbours.among_ms", "neighbours.alone_ms"),
+        "at most",
+        1,
     ),
     *_batching("batching", "encoder", "photos"),
     *_batching("overhead", "stand_in", "photos_stand_in"),

@@ -146,7 +146,8 @@ def test_the_longest_quiet_makes_room_and_both_sides_hear_of_it():
             third()
             assert [each.health().state for each in (first, second, third)] == ["asleep", "ready", "ready"]
             assert first()[:2] == (pid, 2)
-            assert [each.health().state for each in (second, third)] == ["asleep", "ready"]
+            asleep(second)
+            assert third.health().state == "ready"
     assert kinds(events).count(("sleep", "neighbour")) == kinds(events).count(("make_room", "neighbour")) == 2
 
 

@@ -1,0 +1,115 @@
+"""Services that share a card which is too small for them. A ballast takes the rest of GPU 0."""
+
+import contextlib
+import itertools
+import random
+import statistics
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import oakum
+from benchmarks.card import Ballast, Card
+from benchmarks.service.gpu import timed
+from benchmarks.service.models import Served
+
+MODEL, WIDTH, SERVICES = 2 << 30, 8192, 10
+RANDOM_SECONDS, ALONE_SECONDS, TOGETHER_SECONDS = 12.0, 2.0, 26.0
+REQUEST = np.random.default_rng(0).random((1, WIDTH), np.float32)
+
+
+def load(device):
+    """Eight layers, of 256 MiB each."""
+    import torch
+
+    def build():
+        torch.manual_seed(0)
+        return torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH, False, str(device)) for _ in range(8)))
+
+    return Served(oakum.shared_weights(build), device)
+
+
+def calls(seconds, choose, expected):
+    """Each request's ms. One that fails is infinity."""
+    times, end = [], time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        try:
+            times.append(timed(choose(), REQUEST, expected))
+        except oakum.OakumError as error:
+            print(error, file=sys.stderr)
+            times.append(float("inf"))
+    return times
+
+
+def swap_processes():
+    """From stopping one process to the first answer of the next."""
+    times = []
+    with contextlib.ExitStack() as stack:
+        for _ in range(2):
+            start = time.perf_counter()
+            stack.close()
+            process = subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE)
+            stack.enter_context(process), stack.callback(process.kill)
+            if not process.stdout.readline():
+                raise RuntimeError("The new process gave no answer.")
+            times.append((time.perf_counter() - start) * 1e3)
+    return times[-1]
+
+
+def services(load=load, model=MODEL):
+    ballast = Ballast(Card())
+    ballast.leave(SERVICES * model // 3)
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(SERVICES) as threads:
+
+        def start():
+            return stack.enter_context(oakum.Service(load, devices=[0], idle="needed", warmup=(REQUEST,)))
+
+        def request_ms():
+            return statistics.median(calls(0.5, lambda: first, expected))
+
+        first = start()
+        expected = first(REQUEST)
+        yield {"neighbours.alone_ms": [request_ms() for _ in range(3)]}
+        everyone = [first, *(start() for _ in range(SERVICES - 1))]
+        times = list(threads.map(lambda each: timed(each, REQUEST, expected), everyone))
+        yield {"neighbours.all_loaded_ms": max(times)}
+
+        def ask_at_random(source):
+            weights = [1 / rank for rank in range(1, SERVICES + 1)]
+            return calls(RANDOM_SECONDS, lambda: source.choices(everyone, weights)[0], expected)
+
+        times = list(itertools.chain(*threads.map(ask_at_random, map(random.Random, range(3)))))
+        yield {
+            "neighbours.requests": len(times),
+            "neighbours.failures": times.count(float("inf")),
+            "neighbours.longest_ms": max(times),
+        }
+
+        swaps = []
+        for each in everyone[:3] * 3:  # Two fit, so from the second round on each finds itself away.
+            time.sleep(0.6)
+            swaps.append(timed(each, REQUEST, expected))
+        first(REQUEST)
+        time.sleep(0.6)
+        yield {"neighbours.swap_ms": swaps[3:], "neighbours.among_ms": [request_ms() for _ in range(3)]}
+
+        list(threads.map(oakum.Service.close, everyone[2:]))
+        ballast.leave(2 * model)
+        alone = len(calls(ALONE_SECONDS, lambda: first, expected)) / ALONE_SECONDS
+        began = time.perf_counter()
+        both = list(threads.map(lambda each: calls(TOGETHER_SECONDS, lambda: each, expected), everyone[:2]))
+        yield {
+            "turns.alone_per_s": alone,
+            "turns.together_per_s": sum(map(len, both)) / (time.perf_counter() - began),
+            "turns.smaller_share": min(map(len, both)) / sum(map(len, both)),
+            "turns.longest_ms": max(map(max, both)),
+        }
+    yield {"neighbours.process_swap_ms": swap_processes()}
+
+
+if __name__ == "__main__":
+    print(load(oakum.gpu(0))(REQUEST).argmax(), flush=True)
+    time.sleep(600)

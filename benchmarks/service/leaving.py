@@ -6,7 +6,6 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import oakum
 from benchmarks.service.gpu import MIB, timed, wait_until
@@ -21,7 +20,7 @@ class Program:
 
     def __init__(self, stack, model, *flags):
         prefix = [sys.executable, "-m", "oakum", "run", *flags, "--"] if flags else []
-        command = [*prefix, sys.executable, Path(__file__).with_name("unchanged.py"), model]
+        command = [*prefix, sys.executable, "-m", "benchmarks.service.unchanged", model]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = stack.enter_context(subprocess.Popen(command, **pipes))
         stack.callback(self.process.kill)

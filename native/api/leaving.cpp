@@ -28,6 +28,8 @@ constexpr std::size_t kMargin = 32 * kMiB;
 constexpr std::size_t kHostReserve = 256 * kMiB;
 // A library that has been refused makes several more calls as it unwinds, and they must not each wait.
 constexpr double kUnwindingSeconds = 1;
+// Its service can leave again only once it has stopped waiting.
+constexpr double kFollowerWait = 1;
 
 struct Absence {
   std::timed_mutex mutex;  // Held to leave, and to return.
@@ -65,12 +67,19 @@ struct Reading {
 // Returns the obstacle, if there is one.
 std::string checkpoint(const std::vector<int>& gpus) {
   std::vector<Reading> before;
+  std::vector<std::unique_ptr<Claim>> measuring;
   std::size_t needed_on_host = kHostReserve;
   for (const int gpu : gpus) {
     const Context& context = Gpu::at(gpu).context;
+    const std::size_t counted = counted_on(gpu);
+    std::optional<std::size_t> listed = own_on_card(context.uuid);
+    if (listed && *listed + kMargin < counted) listed.reset();  // It is a namesake outside the container.
+    if (!listed)
+      measuring.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kMeasuring))
+          ->keep_still(counted);
     const std::optional<std::size_t> free = free_on_card(context.uuid);
     if (!free) return "NVML does not tell the card's free memory, so a return could not be sure of its room";
-    const Reading& reading = before.emplace_back(*free, counted_on(gpu), own_on_card(context.uuid));
+    const Reading& reading = before.emplace_back(*free, counted, listed);
     needed_on_host += reading.listed.value_or(std::min(reading.counted + kGiB, context.total - *free));
   }
   if (const std::size_t room = room_on_host(); room < needed_on_host)
@@ -78,7 +87,7 @@ std::string checkpoint(const std::vector<int>& gpus) {
                 " is available");
 
   const cu::Api& api = load_driver();
-  gate::prepare_answers(gpus);
+  gate::prepare_answers();
   const std::size_t anonymous = anonymous_memory();
   const cu::LockArguments arguments{kLockMilliseconds, {}};
   cu::Result result = api.Lock(getpid(), &arguments);
@@ -94,7 +103,7 @@ std::string checkpoint(const std::vector<int>& gpus) {
   }
   obstacles |= kAway;
 
-  // Other processes move the first figure, and this one's threads the second. Too little would be fatal.
+  // Strangers move the first figure, and this one's threads the second. Too little would be fatal.
   const std::size_t grown = gpus.size() == 1 ? excess(anonymous_memory(), anonymous) : 0;
   absence.shares.clear();
   for (std::size_t at = 0; at < gpus.size(); ++at) {
@@ -102,7 +111,8 @@ std::string checkpoint(const std::vector<int>& gpus) {
     const Context& context = Gpu::at(gpus[at]).context;
     const auto freed = [&] { return excess(free_on_card(context.uuid).value_or(context.total), free); };
     const std::size_t bytes =
-        listed ? *listed : std::min(std::max({freed(), grown, counted}), context.total - free);
+        listed ? *listed
+               : std::min(std::max({freed(), grown, counted + usual_context(context)}), context.total - free);
     absence.shares.push_back({gpus[at], bytes});
   }
   // So that two processes claim their cards in the same order.
@@ -116,6 +126,7 @@ void claim_room(const Return& how, double deadline, Returned& returned) {
     const std::size_t needed = share.bytes + std::min(kMargin, context.total / 256) +
                                parked_bytes(share.gpu) + (share.gpu == how.gpu ? how.extra : 0);
     Claim& claim = *returned.claims.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kReturn));
+    if (how.follows) claim.go_first();
     if (claim.await(needed, deadline, how.waits_for_anybody) == Claim::kGranted) continue;
     const std::string holders = claim.describe_holders();
     fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu), ": this process needs ",
@@ -142,18 +153,25 @@ void throw_if_lost() {
 bool is_away() { return (obstacles & kAway) && !forked_from_driver(); }
 
 bool is_exiting() {
-  for (const char* name : {"Py_IsFinalizing", "_Py_IsFinalizing"}) {
-    if (const auto ask = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name)); ask && ask()) return true;
-  }
-  return driver_is_closed();
+  static const auto is_finalizing = [] {
+    void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
+    return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
+  }();
+  return driver_is_closed() || (is_finalizing && is_finalizing());
 }
 
 Departed leave_card(const Departure& departure) {
-  if (is_away() || !driver_started()) return {};
+  if (is_away() || !driver_started() || is_exiting()) return {};
   const std::lock_guard lock(absence.mutex);
   if (is_away()) return {};
   const double began = seconds_now();
+  // Starting NVML takes the loader's lock, which a thread that we keep out may hold.
+  if (const Inquiry present; present) {
+    for (const int gpu : gpus_in_use()) free_on_card(Gpu::at(gpu).context.uuid);
+  }
   const Exclusion exclusion(departure.only_if_quiet);
+  if (captures_under_way > 0)
+    fail(OAKUM_IN_USE, kNoParticularDevice, "Cannot leave while a CUDA graph is being captured.");
   const std::vector<int> gpus = gpus_in_use();
   if (gpus.empty()) return {};
   end_absence = [] { return_to_card({"call"}); };
@@ -192,7 +210,8 @@ Departed leave_card(const Departure& departure) {
 Returned return_to_card(const Return& how) {
   const double asked_at = seconds_now();
   const bool is_unwinding = asked_at < absence.refused_at + kUnwindingSeconds;
-  const double deadline = is_unwinding || !how.asks || is_exiting() ? 0 : asked_at + neighbours::patience();
+  const double deadline =
+      is_unwinding || is_exiting() ? 0 : asked_at + (how.follows ? kFollowerWait : neighbours::patience());
   std::unique_lock lock(absence.mutex, std::defer_lock);
   // Another thread may be waiting for the same room, and its deadline is no later than ours.
   while (is_away() && !lock.try_lock_for(std::chrono::milliseconds(10))) {

@@ -27,7 +27,8 @@ struct Return {
   // Room to claim on one GPU beyond the process's own.
   int gpu = 0;
   std::size_t extra = 0;
-  bool asks = true;  // Otherwise it only takes room that is there.
+  // A worker that follows the first of its service finds its room made, and waits behind nobody.
+  bool follows = false;
 };
 
 struct Returned {

@@ -52,7 +52,7 @@ void make_gpu_pool(Gpu& gpu) {
   memory->adopt(settings_of(index));
   detail::pools[index + 1] = &memory->pool;
   lock.unlock();
-  start_watcher();
+  join_neighbours(index);
 }
 
 // Returns whether its cache should now be emptied.

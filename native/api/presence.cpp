@@ -18,9 +18,6 @@ namespace {
 
 using neighbours::State;
 
-// For where NVML does not list the process, until it has left once.
-constexpr std::size_t kUsualContext = 512 * kMiB;
-
 std::atomic<double> chosen_idle{0};
 std::multiset<std::string>& reasons = *new std::multiset<std::string>;
 
@@ -58,7 +55,9 @@ void stay_for_good(const std::string& reason) {
   if (!reasons.contains(reason)) reasons.insert(reason);
 }
 
-std::atomic<int> weights_mapped{0};
+std::atomic<int> captures_under_way{0}, weights_mapped{0};
+
+std::size_t usual_context(const Context& context) { return std::min(512 * kMiB, context.total / 16); }
 
 std::string reason_to_stay(bool but_for_weights) {
   if (!load_driver().Checkpoint) return "the driver has no checkpoints, which need version 570 or later";
@@ -100,7 +99,10 @@ void Presence::publish(bool measures) {
   const bool present = inquiry && !(obstacles & kAway);  // The thread that has just left is still inside.
   std::vector<Share> shares;
   std::optional<std::size_t> listed[kMaxGpus];
-  for (const int gpu : present ? gpus_in_use() : std::vector<int>()) {
+  const std::vector<int> in_use = present ? gpus_in_use() : std::vector<int>();
+  for (int gpu = 0; present && gpu < kMaxGpus; ++gpu) {
+    // One that has only a pool so far may get a context at any moment, and must be there to be asked.
+    if (!existing_pool(gpu) && !std::ranges::count(in_use, gpu)) continue;
     if (measures) listed[gpu] = own_on_card(Gpu::at(gpu).context.uuid);
     shares.push_back({gpu, counted_on(gpu)});
   }
@@ -108,7 +110,8 @@ void Presence::publish(bool measures) {
   if (present && entry_.state == State::kPresent) {
     for (auto& [gpu, bytes] : shares) {
       if (listed[gpu]) uncounted_[gpu] = excess(*listed[gpu], bytes);
-      bytes += uncounted_[gpu].value_or(std::min(kUsualContext, Gpu::at(gpu).context.total / 16));
+      if (std::ranges::count(in_use, gpu))
+        bytes += uncounted_[gpu].value_or(usual_context(Gpu::at(gpu).context));
     }
     shares_ = shares;
     entry_.obstacle = {reason_to_stay()};

@@ -17,6 +17,8 @@ void set_idle(double seconds);
 // Reasons why a checkpoint might not come back. Each is a clause, and holds while its token lives.
 std::shared_ptr<void> stay_while(const std::string& reason);
 void stay_for_good(const std::string& reason);
+// Of any context. The front counts them.
+extern std::atomic<int> captures_under_way;
 // Counts the ranges of shared weights that are mapped.
 extern std::atomic<int> weights_mapped;
 // Empty if nothing is known to be in the way.
@@ -26,6 +28,9 @@ std::string reason_to_stay(bool but_for_weights = false);
 std::vector<int> gpus_in_use();
 // What Oakum has counted there, which leaves out the context.
 std::size_t counted_on(int gpu);
+
+// A guess, for where NVML does not list the process.
+std::size_t usual_context(const Context& context);
 
 struct Share {
   int gpu;

@@ -99,6 +99,7 @@ Slept park(int index) {
   Gpu* gpu = Gpu::if_active(index);
   if (!gpu) return {0, 0};
   GpuMemory& memory = memory_of(index);
+  Pool& pinned = pinned_pool_of(index);
   Bed& bed = bed_of(index);
   const std::lock_guard lock(bed.mutex);
   gpu->finish_work("sleep");
@@ -108,7 +109,7 @@ Slept park(int index) {
   try {
     for (Pool* pool : memory.pools()) {
       pool->park([&](const std::vector<Range>& ranges) {
-        auto copy = std::make_unique<HostCopy>(pinned_pool_of(index), ranges);
+        auto copy = std::make_unique<HostCopy>(pinned, ranges);
         copy->save();
         bed.copies[pool] = std::move(copy);
       });
@@ -142,9 +143,9 @@ void wake_unasked(int index) {
   }
 }
 
-void wake_for_work(std::initializer_list<std::uintptr_t> addresses) {
+void wake_for_work(std::initializer_list<std::uintptr_t> addresses, bool may_touch_any) {
   cu::Device current = 0;
-  const bool has_context = load_driver().CtxGetDevice(&current) == cu::kSuccess;
+  const bool has_context = !may_touch_any && load_driver().CtxGetDevice(&current) == cu::kSuccess;
   for (int index = 0; index < kMaxGpus; ++index) {
     if (!is_asleep(index)) continue;
     if (has_context && index != current && !memory_of(index).has_peers() && !holds_any(index, addresses))

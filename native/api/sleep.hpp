@@ -35,7 +35,7 @@ std::size_t wake(int gpu);
 // For a call that found the GPU asleep.
 void wake_unasked(int gpu);
 // Before another library's work on this thread's GPU, which may name `addresses` on any.
-void wake_for_work(std::initializer_list<std::uintptr_t> addresses);
+void wake_for_work(std::initializer_list<std::uintptr_t> addresses, bool may_touch_any = false);
 bool is_asleep(int gpu);
 std::size_t parked_bytes(int gpu);
 

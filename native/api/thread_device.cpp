@@ -19,6 +19,7 @@ std::atomic<int> process_default{kUnchosen};
 Binding make_current(Context& context, cu::Context wanted) {
   cu::Context earlier = nullptr;
   context.check(context.api.CtxGetCurrent(&earlier), "cuCtxGetCurrent");
+  Visitor::current().forget_context();
   if (earlier != wanted) context.check(context.api.CtxSetCurrent(wanted), "cuCtxSetCurrent");
   return {std::exchange(chosen, context.index), true, earlier};
 }
@@ -50,7 +51,7 @@ Binding bind_thread(int device) {
   return with_room_made([&] {
     const DriverVisit visit(device);
     const Binding earlier = make_current(context, context.handle());
-    start_watcher();
+    join_neighbours(device);
     return earlier;
   });
 }
@@ -64,6 +65,7 @@ void restore_thread(const Binding& earlier, bool keep_first) {
     load_driver().CtxGetCurrent(&current);
     Gpu* first = keep_first && !earlier.context ? Gpu::if_known(0) : nullptr;
     const cu::Context wanted = first ? first->context.handle_if_ready() : earlier.context;
+    Visitor::current().forget_context();
     if (current != wanted) load_driver().CtxSetCurrent(wanted);
   } catch (const Error&) {  // The process has forked or begun to exit since, and has no context to restore.
   }

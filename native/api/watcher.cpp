@@ -41,7 +41,7 @@ class Watcher {
           presence_.publish(!messages.empty());
           published_at = seconds_now();
         }
-      } catch (const Error&) {  // The GPU is in use after all, or its context is dead.
+      } catch (const std::exception&) {  // The GPU is in use after all, or its context is dead.
         presence_.note_work();
       }
       const std::optional<double> idle = idle_setting();
@@ -65,7 +65,7 @@ class Watcher {
 
   bool has_finished() {
     const Inquiry present;
-    bool is_done = true;
+    bool is_done = captures_under_way == 0;
     for (int index = 0; present && index < kMaxGpus; ++index) {
       Gpu* gpu = Gpu::if_active(index);
       if (!gpu) continue;
@@ -97,7 +97,8 @@ class Watcher {
 
   void trim() {
     const unsigned before = trims;
-    if (post_event("trim", "idle", kNoParticularDevice, 0, "")) {
+    // A thread that waits for room may hold its allocator's lock.
+    if (!neighbours::is_waiting() && post_event("trim", "idle", kNoParticularDevice, 0, "")) {
       for (const double deadline = seconds_now() + kTrimWait; trims == before && seconds_now() < deadline;) {
         pause_for(0.0005);
       }
@@ -121,17 +122,13 @@ class Watcher {
   std::set<std::string> told_;
 };
 
-}  // namespace
-
 void start_watcher() {
-  if (is_started.load(std::memory_order_relaxed) || is_started.exchange(true)) return;
   const std::string problem = neighbours::folder_problem();
   if (!problem.empty() && (idle_setting() || std::getenv("OAKUM_NEIGHBOURS")))
     post_notice("no_neighbours", kNoParticularDevice, 0,
                 join("This process has no neighbours: ", problem, "."));
   neighbours::read_entries();  // So that the files of killed processes do not pile up.
   neighbours::expect_claims();
-  Presence::own().publish(false);
   std::atexit([] { Presence::own().listing.withdraw(); });
 
   // Signals are for the program's own threads.
@@ -148,6 +145,15 @@ void start_watcher() {
                 "This process stays on the card because it can start no thread.");
   }
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+}  // namespace
+
+void join_neighbours(int gpu) {
+  static std::atomic<bool> has_joined[kMaxGpus];
+  if (has_joined[gpu].load(std::memory_order_relaxed) || has_joined[gpu].exchange(true)) return;
+  Presence::own().publish(false);
+  if (!is_started.exchange(true)) start_watcher();
 }
 
 void nudge_watcher() {

@@ -3,8 +3,8 @@
 
 namespace oakum {
 
-// Once the process has a context or memory on a GPU. Later calls do nothing.
-void start_watcher();
+// Once the process has a context or a pool on the GPU. The first call starts the thread.
+void join_neighbours(int gpu);
 // After a change of `idle`.
 void nudge_watcher();
 // By Python, once it has emptied its frameworks' caches for a "trim" event.

@@ -26,7 +26,7 @@ thread_local Visitor* own_visitor;
 
 void give_up(Visitor& visitor) {
   visitor.depth = 0;
-  visitor.knows_context = visitor.has_device = false;
+  visitor.forget_context();
   visitor.set_context = nullptr;
   visitor.is_taken = false;
 }
@@ -93,8 +93,8 @@ void Visitor::enter() {
   while (!enter_if_present()) {
     refuse_if_closed(kNoParticularDevice, true);
     const unsigned seen = obstacles;
-    if ((seen & kHeld) && holder != this) {
-      if (has_the_gil()) {
+    if (seen & kHeld) {
+      if (holder == this || has_the_gil()) {
         hold_has_refused = true;
         fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "A thread used the GPU while its service was asleep.");
       }
@@ -122,8 +122,6 @@ Inquiry::Inquiry() : visitor_(&Visitor::current()) {
     visitor_ = nullptr;
   } else if (visitor_->depth == 1 && driver_is_closed()) {
     std::exchange(visitor_, nullptr)->leave();
-  } else {
-    visitor_->knows_context = visitor_->has_device = false;
   }
 }
 

@@ -19,9 +19,10 @@ struct alignas(128) Visitor {
   std::atomic<int> depth{0};
   std::atomic<bool> has_worked{false};
 
-  // What the thread's questions have shown since it last did anything else.
-  bool knows_context = false, has_device = false;
+  // What the thread's own calls have shown of its current context, and of that context's GPU.
+  bool knows_context = false;
   void* context = nullptr;
+  int device = -1;
   // Set if `context` was chosen while the process was away, and the driver has yet to hear of it.
   int (*set_context)(void*) = nullptr;
 
@@ -41,10 +42,8 @@ struct alignas(128) Visitor {
   void enter();
   void leave() { depth.store(depth.load(std::memory_order_relaxed) - 1, std::memory_order_release); }
 
-  void note_work() {
-    has_worked.store(true, std::memory_order_relaxed);
-    knows_context = has_device = false;
-  }
+  void note_work() { has_worked.store(true, std::memory_order_relaxed); }
+  void forget_context() { knows_context = false, device = -1; }
 
  private:
   bool enter_slowly();

@@ -64,7 +64,7 @@ std::string describe_gpu(const cu::Api& api, int index) {
 
 // Its answer ends in a null byte unless it has crashed or hung.
 std::string run_probe(const char* question) {
-  const std::string probe = beside_the_core("oakum-probe");
+  static const std::string& probe = *new std::string(beside_the_core("oakum-probe"));
   const auto cannot = [&](int code) {
     fail(OAKUM_UNAVAILABLE, kNoParticularDevice, "Could not run ", probe, ": ", std::strerror(code), ".");
   };

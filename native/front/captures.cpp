@@ -1,4 +1,5 @@
 // Hooks that tell the pool of every graph capture, which its fences would otherwise spoil.
+#include "api/presence.hpp"
 #include "front/hooks.hpp"
 
 namespace oakum::front {
@@ -46,6 +47,7 @@ cu::Result begin_capture(cu::Stream stream, Call call) {
     if (has_memory) if_possible([&] { gpu.note_capture(stream); });
     const std::lock_guard lock(underway_mutex);
     underway.push_back({stream, std::this_thread::get_id(), &gpu});
+    ++captures_under_way;
     return result;
   };
   return hooked(announced, call);
@@ -66,6 +68,7 @@ cu::Result end_capture(cu::Stream stream, Call call) {
     if (status == cu::kCaptureStatusNone) {
       capture->gpu->captures.stop_expecting(capture->thread);
       underway.erase(capture);
+      --captures_under_way;
     }
     return result;
   };

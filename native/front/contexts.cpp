@@ -22,9 +22,9 @@ void recheck(cu::Device device) {
 cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device device) {
   const auto call = [&] { return NEXT(cuDevicePrimaryCtxRetain)(context, device); };
   const auto watched = [&] {
-    if (device < 0 || !driver_started() || device >= start_driver()) return call();
+    if (device < 0 || !driver_started() || device >= std::min(start_driver(), kMaxGpus)) return call();
     const cu::Result result = take_memory(Gpu::at(device).context, 0, call);
-    if (result == cu::kSuccess) start_watcher();
+    if (result == cu::kSuccess) join_neighbours(device);
     return result;
   };
   return hooked(watched, call);

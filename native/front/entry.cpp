@@ -81,8 +81,8 @@ void* hook_for(const char* name, void* function) {
   return function;
 }
 
-void substitute(const char* name, void** function) {
-  *function = gate::hand_out(name, hook_for(name, *function));
+void substitute(const char* name, int version, void** function) {
+  *function = gate::hand_out(name, version, hook_for(name, *function));
 }
 
 [[gnu::constructor]] void announce_front() {
@@ -139,14 +139,14 @@ std::optional<int> gpu_of(cu::Stream stream) {
 
 cu::Result cuGetProcAddress(const char* name, void** function, int version, std::uint64_t flags) {
   const cu::Result result = NEXT(cuGetProcAddress)(name, function, version, flags);
-  if (result == cu::kSuccess) substitute(name, function);
+  if (result == cu::kSuccess) substitute(name, version, function);
   return result;
 }
 
 cu::Result cuGetProcAddress_v2(const char* name, void** function, int version, std::uint64_t flags,
                                int* status) {
   const cu::Result result = NEXT(cuGetProcAddress_v2)(name, function, version, flags, status);
-  if (result == cu::kSuccess) substitute(name, function);
+  if (result == cu::kSuccess) substitute(name, version, function);
   return result;
 }
 

@@ -1,5 +1,6 @@
 // The gate: every call that another library makes to the driver comes through here.
 #include <bit>
+#include <system_error>
 
 #include "api/leaving.hpp"
 #include "api/presence.hpp"
@@ -31,18 +32,23 @@ Word pass(Visitor& visitor, const Slot& slot, Word first, Word second, Word thir
   const Kind kind = slot.kind;
   const bool is_nested = visitor.depth.load(std::memory_order_relaxed) > 0;
   if (!visitor.enter_if_present()) [[unlikely]] {
-    if (!forked_from_driver() && answer(visitor, slot, first, second)) return cu::kSuccess;
+    if (!forked_from_driver() && answer(visitor, slot, first, second, third)) return cu::kSuccess;
     visitor.enter();
   }
   const OnExit leave([&] { visitor.leave(); });
   if (!is_nested && is_work(kind)) {
     visitor.note_work();
     if (obstacles.load(std::memory_order_relaxed) & kParked) [[unlikely]] {
-      kind == Kind::kCopy ? wake_for_work({first, second, third}) : wake_for_work({});
+      if (kind == Kind::kCopy) {
+        wake_for_work({first, second, third});
+      } else {
+        wake_for_work({}, kind == Kind::kAnyCopy);
+      }
     }
   }
+  if (kind == Kind::kSwitch || (is_nested && kind == Kind::kSetContext)) visitor.forget_context();
   const Word result = call();
-  if (const auto code = static_cast<cu::Result>(result); code != cu::kSuccess || kind <= Kind::kCopy) {
+  if (const auto code = static_cast<cu::Result>(result); code != cu::kSuccess || kind <= Kind::kSwitch) {
     if (cu::Device gpu = 0; code == cu::kOutOfMemory && kind == Kind::kLoading &&
                             load_driver().CtxGetDevice(&gpu) == cu::kSuccess)
       note_shortage(Gpu::at(gpu).context, 0);
@@ -51,7 +57,7 @@ Word pass(Visitor& visitor, const Slot& slot, Word first, Word second, Word thir
   if (kind == Kind::kSharing)
     stay_for_good("it shares GPU memory with another process or a graphics library");
   if (kind == Kind::kTable) cover_table(*reinterpret_cast<void**>(first), reinterpret_cast<void*>(second));
-  if (!is_nested) learn(visitor, kind, first);
+  if (!is_nested) learn(visitor, kind, first, second);
   return result;
 }
 
@@ -75,6 +81,10 @@ extern "C" [[gnu::visibility("hidden"), gnu::used,
     return with_room_made([&] { return pass(visitor, slot, a, b, c, call); });
   } catch (const Error& error) {
     return refusal(error, slot.kind);
+  } catch (const std::bad_alloc&) {
+    return cu::kOutOfMemory;
+  } catch (const std::system_error&) {
+    return cu::kUnknown;
   }
 }
 

@@ -10,7 +10,10 @@ using enum Kind;
 // A name that ends in a star stands for all that start so.
 // clang-format off
 constexpr std::pair<std::string_view, Kind> kKinds[] = {
-    {"nvml*", kMonitor}, {"cuMemcpy*", kCopy}, {"cuGetExportTable", kTable},
+    {"nvml*", kMonitor}, {"cuGetExportTable", kTable},
+    {"cuMemcpy2D*", kAnyCopy}, {"cuMemcpy3D*", kAnyCopy}, {"cuMemcpyBatch*", kAnyCopy}, {"cuMemcpy*", kCopy},
+    {"cuCtxPushCurrent", kSwitch}, {"cuCtxPopCurrent", kSwitch}, {"cuCtxCreate", kSwitch},
+    {"cuCtxDestroy", kSwitch}, {"cuCtxDetach", kSwitch},
 
     {"cuModuleLoad*", kLoading}, {"cuModuleGet*", kLoading}, {"cuLibraryGet*", kLoading},
     {"cuKernelGetFunction", kLoading}, {"cuLaunchKernel*", kLoading}, {"cuGraphInstantiate*", kLoading},
@@ -31,12 +34,14 @@ constexpr std::pair<std::string_view, Kind> kKinds[] = {
     {"cuEventSynchronize", kIsFinished}, {"cuCtxSynchronize", kIsFinished},
     {"cuStreamIsCapturing", kIsCapturing}, {"cuCtxGetCurrent", kGetContext}, {"cuCtxSetCurrent", kSetContext},
     {"cuCtxGetDevice", kGetDevice}, {"cuGetErrorName", kErrorName}, {"cuGetErrorString", kErrorText},
+    {"cuDevicePrimaryCtxGetState", kContextState},
 };
 // clang-format on
 
 }  // namespace
 
 Kind kind_of(std::string_view name) {
+  if (name == "cuCtxGetDevice_v2") return kGetDeviceOf;
   name = name.substr(0, name.find('_'));
   for (const auto& [pattern, kind] : kKinds) {
     if (pattern.ends_with('*') ? name.starts_with(pattern.substr(0, pattern.size() - 1)) : name == pattern)

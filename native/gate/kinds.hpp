@@ -9,6 +9,8 @@ enum class Kind {
   kWork,
   kLoading,   // Work for which the driver may take some of the card for itself.
   kCopy,      // Work that may name another GPU's memory.
+  kAnyCopy,   // The same, with the addresses out of sight.
+  kSwitch,    // Work that changes the thread's context.
   kSharing,   // Work after which a checkpoint is not known to come back.
   kTable,     // It hands out a private table of functions.
   kMonitor,   // NVML's. It needs the process present, but is no work.
@@ -19,6 +21,8 @@ enum class Kind {
   kGetContext,
   kSetContext,
   kGetDevice,
+  kGetDeviceOf,
+  kContextState,
   kErrorName,
   kErrorText,
 };

@@ -1,9 +1,11 @@
 #include "gate/stubs.hpp"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <cstring>
 #include <map>
+#include <mutex>
 
 #include "core/process.hpp"
 #include "driver/front.hpp"
@@ -40,7 +42,10 @@ namespace {
 constexpr unsigned char kIntegrityTable[16] = {0xd4, 0x08, 0x20, 0x55, 0xbd, 0xe6, 0x70, 0x4b,
                                                0x8d, 0x34, 0xba, 0x12, 0x3c, 0x66, 0xe1, 0xf2};
 
-// The registry's mutex guards these.
+// It guards these. NVML asks for tables under the pool's lock, where the registry's must not be taken.
+std::recursive_mutex& stubs_mutex = *new std::recursive_mutex;
+const int stubs_fork_handlers = pthread_atfork([] { stubs_mutex.lock(); }, [] { stubs_mutex.unlock(); },
+                                               [] { new (&stubs_mutex) std::recursive_mutex; });
 bool is_wanted = false, is_raised = false;
 const void* front_function = nullptr;
 std::map<void*, void*>& stubs = *new std::map<void*, void*>;
@@ -48,7 +53,7 @@ std::atomic<bool> has_gap{false}, covers_exports{false};
 
 void* stub_for(std::string_view name, void* function) {
   if (!function || behind(function) != function) return function;
-  const std::lock_guard lock(registry_mutex());
+  const std::lock_guard lock(stubs_mutex);
   if (const auto known = stubs.find(function); known != stubs.end()) return known->second;
   const std::size_t number = stubs.size();
   if (number == kSlots) return has_gap = true, function;
@@ -66,7 +71,7 @@ void* known_stub(std::string_view name, void* function) {
 }
 
 void raise_if_due() {
-  std::unique_lock lock(registry_mutex());
+  std::unique_lock lock(stubs_mutex);
   if (!is_wanted || !front_function || has_gap || is_raised) return;
   is_raised = true;
   lock.unlock();  // The loader has a lock of its own, under which libraries look up functions.
@@ -84,14 +89,14 @@ void raise_if_due() {
 }  // namespace
 
 void want(bool wanted) {
-  std::unique_lock lock(registry_mutex());
+  std::unique_lock lock(stubs_mutex);
   is_wanted = wanted;
   lock.unlock();
   raise_if_due();
 }
 
 void offer(const void* front, bool is_needed) {
-  std::unique_lock lock(registry_mutex());
+  std::unique_lock lock(stubs_mutex);
   front_function = front;
   is_wanted |= is_needed;
   lock.unlock();
@@ -100,7 +105,8 @@ void offer(const void* front, bool is_needed) {
 
 bool is_complete() { return covers_exports && !has_gap; }
 
-void* hand_out(const char* name, void* function) {
+void* hand_out(std::string_view name, int version, void* function) {
+  if (name == "cuCtxGetDevice" && version >= 13000) name = "cuCtxGetDevice_v2";
   if (covers_exports) return stub_for(name, function);
   has_gap = true;
   return function;
@@ -108,7 +114,7 @@ void* hand_out(const char* name, void* function) {
 
 void cover_table(const void* table, const void* id) {
   if (!table || std::memcmp(id, kIntegrityTable, sizeof kIntegrityTable) == 0) return;
-  const std::lock_guard lock(registry_mutex());
+  const std::lock_guard lock(stubs_mutex);
   if (!replace_in_table(static_cast<void**>(const_cast<void*>(table)), driver_code, stub_for)) has_gap = true;
 }
 

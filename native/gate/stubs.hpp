@@ -31,7 +31,7 @@ void offer(const void* front, bool is_needed);
 bool is_complete();
 
 // For a function that the front is about to hand out.
-void* hand_out(const char* name, void* function);
+void* hand_out(std::string_view name, int version, void* function);
 void cover_table(const void* table, const void* id);
 // The function that a stand-in stands for. Any other comes back as it is.
 void* behind(void* function);

@@ -23,7 +23,8 @@ constexpr double kUsualPatience = 30, kAnswerWait = 0.25;
 constexpr double kLook = 0.005, kAsk = 0.05, kMeasure = 0.25;
 
 Identity& own_identity = *new Identity;
-std::atomic<unsigned> alerts{0};
+std::atomic<std::uint64_t> own_group{0};  // For use under the pool's lock.
+std::atomic<unsigned> alerts{0}, threads_waiting{0};
 thread_local int claims_granted;
 
 // Such as "python train.py".
@@ -38,17 +39,33 @@ std::string command_name() {
   return name;
 }
 
-// Returns false if Ctrl-C or SIGTERM has run a handler, which the program can only act on once we return.
-bool pause_unless_interrupted(double seconds) {
-  sigset_t before, mask;
-  pthread_sigmask(SIG_BLOCK, nullptr, &before);
-  sigfillset(&mask);
-  for (const int signal : {SIGINT, SIGTERM}) {
-    if (!sigismember(&before, signal)) sigdelset(&mask, signal);
+// The program can act on Ctrl-C or SIGTERM only once the wait ends, so they are held back until it pauses.
+class Waiting {
+ public:
+  Waiting() {
+    sigset_t held;
+    sigemptyset(&held);
+    sigfillset(&while_paused_);
+    for (const int signal : {SIGINT, SIGTERM}) sigaddset(&held, signal);
+    pthread_sigmask(SIG_BLOCK, &held, &before_);
+    for (const int signal : {SIGINT, SIGTERM}) {
+      if (!sigismember(&before_, signal)) sigdelset(&while_paused_, signal);
+    }
+    ++threads_waiting;
   }
-  const timespec time{0, static_cast<long>(seconds * 1e9)};
-  return ppoll(nullptr, 0, &time, &mask) == 0;
-}
+  ~Waiting() {
+    --threads_waiting;
+    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+  }
+
+  bool pause_unless_interrupted(double seconds) const {
+    const timespec time{0, static_cast<long>(seconds * 1e9)};
+    return ppoll(nullptr, 0, &time, &while_paused_) == 0;
+  }
+
+ private:
+  sigset_t before_, while_paused_;
+};
 
 // It changes when the card's free memory is likely to have.
 std::size_t fingerprint(const std::vector<Entry>& entries) {
@@ -96,6 +113,7 @@ Identity identity() {
 void set_identity(const Identity& identity) {
   const std::lock_guard lock(registry_mutex());
   own_identity = identity;
+  own_group = identity.group;
 }
 
 double patience() {
@@ -153,6 +171,7 @@ void Claim::ask_to_leave(const std::vector<Entry>& neighbours) {
 }
 
 Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_anybody) {
+  const Waiting waiting;
   entry_.on_card = bytes;
   expect_claims();
   double asked_at = seconds_now(), measured_at = asked_at;
@@ -172,7 +191,8 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
       survey(Message::kTrim, true);
     } else {
       if (!decision.leaving.empty() && std::exchange(may_ask, false)) ask_to_leave(decision.leaving);
-      if (!pause_unless_interrupted(decision.verdict == Decision::kHopeless ? kAsk : kLook)) return kRefused;
+      if (!waiting.pause_unless_interrupted(decision.verdict == Decision::kHopeless ? kAsk : kLook))
+        return kRefused;
     }
 
     const bool asks = seconds_now() > asked_at + kAsk;
@@ -194,6 +214,12 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
   return kGranted;
 }
 
+void Claim::keep_still(std::size_t bytes) {
+  entry_.on_host = bytes;
+  publish(State::kTaking);
+  survey(Message::kReport, true);
+}
+
 std::string Claim::describe_holders() const {
   return neighbours::describe_holders(entry_, read_entries(), seconds_now());
 }
@@ -204,24 +230,25 @@ std::vector<Entry> survey_all() {
 }
 
 bool has_neighbours(const Context& context) {
-  const std::uint64_t own = identity().group;
   return std::ranges::any_of(read_entries(), [&](const Entry& each) {
-    return each.group != own && each.card.str() == context.uuid;
+    return each.group != own_group && each.card.str() == context.uuid;
   });
 }
+
+bool is_waiting() { return threads_waiting > 0; }
 
 void expect_claims() { ++alerts; }
 
 bool is_claimed(const Context& context, std::size_t bytes) {
   unsigned seen = alerts.load(std::memory_order_relaxed);
   if (!seen || claims_granted) return false;
-  const std::uint64_t own = identity().group;
   std::size_t claimed = 0;
   bool any = false;
   for (const Entry& each : read_entries()) {
     any |= each.is_claim();
-    if (each.state == State::kTaking && each.group != own && each.card.str() == context.uuid)
-      claimed += each.on_card;
+    if (each.state != State::kTaking || each.card.str() != context.uuid) continue;
+    if (each.role == Role::kMeasuring && !is_silent(each, 0, seconds_now())) return true;
+    if (each.group != own_group) claimed += each.on_card;
   }
   if (!any) alerts.compare_exchange_strong(seen, 0);
   return claimed && excess(free_on_card(context.uuid).value_or(kUnlimited), claimed) < bytes;

@@ -33,6 +33,10 @@ class Claim {
   // If it `waits_for_anybody`, it waits even when no neighbour can help. kMoved says that this very process
   // has left the card meanwhile, for an earlier claim.
   Outcome await(std::size_t bytes, double deadline, bool waits_for_anybody);
+  // Puts it ahead of those that are waiting.
+  void go_first() { entry_.since -= patience(); }
+  // For kMeasuring. `bytes` tells the others how long that may take.
+  void keep_still(std::size_t bytes);
   // When it was last read.
   std::size_t free() const { return free_; }
   std::string describe_holders() const;
@@ -55,6 +59,9 @@ class Claim {
 std::vector<Entry> survey_all();
 // Whether the card has any neighbour. It asks nobody.
 bool has_neighbours(const Context& context);
+
+// Whether a thread of this process is waiting for room.
+bool is_waiting();
 
 // From now on allocations look out for claims, until there are none.
 void expect_claims();

@@ -18,12 +18,6 @@ constexpr double kFresh = 0.5, kSilence = 2;
 constexpr double kSwapsInATurn = 6, kShortestTurn = 0.25, kUsualSwap = 0.8;
 constexpr double kSlowestCopy = kGiB, kUsualCopy = 10.0 * kGiB;
 
-bool is_silent(const Entry& entry, double asked_at, double now) {
-  const bool is_copying = entry.state != State::kPresent && entry.state != State::kWaiting;
-  const double copying = is_copying ? (entry.on_card + entry.on_host) / kSlowestCopy : 0;
-  return now - std::max(entry.updated, asked_at) > kSilence + copying;
-}
-
 bool is_earlier(const Entry& one, const Entry& other) {
   return std::pair(one.since, one.id) < std::pair(other.since, other.id);
 }
@@ -62,6 +56,12 @@ std::vector<Entry> choose(std::vector<Entry> due, std::size_t shortfall) {
 
 }  // namespace
 
+bool is_silent(const Entry& entry, double asked_at, double now) {
+  const bool is_copying = entry.state != State::kPresent && entry.state != State::kWaiting;
+  const double copying = is_copying ? (entry.on_card + entry.on_host) / kSlowestCopy : 0;
+  return now - std::max(entry.updated, asked_at) > kSilence + copying;
+}
+
 std::vector<Entry> merge_groups(const std::vector<Entry>& entries, const Text<48>& card) {
   std::map<std::uint64_t, Entry> groups;
   for (const Entry& each : entries) {
@@ -89,6 +89,7 @@ Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& 
   for (const Entry& other : entries) {
     if (!other.is_claim() || other.card != claim.card || other.id == claim.id) continue;
     const bool is_taking = other.state == State::kTaking, is_alive = !is_silent(other, 0, now);
+    if (other.role == Role::kMeasuring && is_alive) return {};
     // Whoever is on the card may need memory to finish the very work that a return is waiting for.
     const bool is_ahead = is_alive && is_earlier(other, claim) &&
                           (claim.role == Role::kReturn || other.role == Role::kAllocation);

@@ -19,6 +19,9 @@ struct Decision {
   std::vector<Entry> leaving = {};  // Who must be asked to.
 };
 
+// Whether it should have written by now, if it was asked to then.
+bool is_silent(const Entry& entry, double asked_at, double now);
+
 // One entry for each program and each service on the card, with what its workers hold.
 std::vector<Entry> merge_groups(const std::vector<Entry>& entries, const Text<48>& card);
 

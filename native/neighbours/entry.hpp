@@ -25,6 +25,7 @@ enum class Role : std::uint32_t {
   // Claims on the card's memory.
   kAllocation,
   kReturn,
+  kMeasuring,  // A process learns its size from what its leaving frees, so nobody may take any meanwhile.
 };
 
 enum class State : std::uint32_t {

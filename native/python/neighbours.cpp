@@ -33,7 +33,8 @@ void bind_entries(nb::module_& module) {
       .value("service", Role::kService)
       .value("worker", Role::kWorker)
       .value("allocation", Role::kAllocation)
-      .value("returning", Role::kReturn);
+      .value("returning", Role::kReturn)
+      .value("measuring", Role::kMeasuring);
   nb::enum_<State>(module, "Whereabouts")
       .value("present", State::kPresent)
       .value("leaving", State::kLeaving)
@@ -101,10 +102,10 @@ void bind_scopes(nb::module_& module) {
   nb::class_<Arrival>(module, "Arrival")
       .def(
           "__init__",
-          [](Arrival* self, int index, std::size_t extra, bool asks) {
-            new (self) Arrival{{"request", false, index, extra, asks}};
+          [](Arrival* self, int index, std::size_t extra, bool follows) {
+            new (self) Arrival{{"request", false, index, extra, follows}};
           },
-          "index"_a, "extra"_a, "asks"_a)
+          "index"_a, "extra"_a, "follows"_a)
       .def("__enter__",
            [](Arrival& self) {
              without_gil([&] { self.returned = std::make_shared<Returned>(return_to_card(self.how)); });

@@ -305,7 +305,7 @@ class Inquiry:
 class Arrival:
     """Brings the process back, and keeps ``extra`` more bytes of the GPU for it until the block ends."""
 
-    def __init__(self, index: int, extra: int, asks: bool) -> None: ...
+    def __init__(self, index: int, extra: int, follows: bool) -> None: ...
     def __enter__(self) -> None: ...
     def __exit__(self, *ending: object) -> None: ...
 
@@ -344,6 +344,7 @@ class Role(enum.Enum):
     worker = 2
     allocation = 3
     returning = 4
+    measuring = 5
 
 class Whereabouts(enum.Enum):
     present = 0

@@ -88,6 +88,11 @@ def test_room_is_kept_for_whoever_is_taking_it_even_if_that_one_is_frozen():
     assert decide(claim(30), 80, claim(50, "returning", "taking")) == "take"
 
 
+def test_nobody_takes_room_while_a_process_measures_what_its_leaving_frees():
+    assert decide(claim(1), 80, claim(0, "measuring", "taking")) == "wait"
+    assert decide(claim(1), 80, claim(0, "measuring", "taking", updated=NOW - 9)) == "take"
+
+
 def test_returns_go_in_order_but_work_on_the_card_does_not_wait_for_them():
     assert decide(claim(50, "returning"), 80, claim(50, "returning", age=1)) == "wait"
     assert decide(claim(50, "returning", age=2), 80, claim(50, "returning", age=1)) == "take"

@@ -126,6 +126,10 @@ def test_polling_is_quiet_and_brings_nothing_back():
             assert (driver.get("cuStreamIsCapturing", stream, ...), driver.current_device()) == (0, 0)
             assert driver.status("cuStreamQuery", stream) == driver.status("cuEventQuery", event) == 0
             assert driver.get("cuCtxGetCurrent", ...) == context
+            assert [
+                driver.get("cuDevicePrimaryCtxGetState", 0, ..., ...)[1],
+                driver.get("cuCtxGetDevice_v2", ..., None),
+            ] == [1, 0]
             polls.append(_native.is_away())
             time.sleep(0.001)
         return driver.allocate(4)
@@ -468,3 +472,33 @@ def test_many_cycles_with_racing_threads_give_no_hang_no_wrong_answer_and_no_gro
     print(f"{count} cycles. Descriptors and bytes after a fifth of them: {before}; after all: {after}")
     assert after[0] == before[0]
     assert after[1] - before[1] < (2 if machine == "simulator" else 32) * MIB
+
+
+@isolated
+def test_a_capture_in_a_context_of_its_own_keeps_it_too():
+    oakum.install()
+    driver.call("cuInit", 0)
+    driver.get("cuCtxCreate_v2", ..., 0, 0)
+    driver.allocate(SIZE)
+    with driver.Graph(driver.create_stream()), raises(oakum.InUse, "captur"):
+        _native.leave_card("requested")
+    assert oakum.sleep(context=True).parked == SIZE
+
+
+@isolated
+def test_changing_settings_never_deadlocks_with_leaving_or_with_a_neighbours_message():
+    quietly()
+    oakum.install(idle=0.002)
+    kept, done = oakum.allocate(SIZE), threading.Event()
+
+    def configure():
+        while not done.is_set():
+            oakum.configure(reserve="1%")
+
+    changing = start(configure)
+    for _ in range(20):
+        wait_until(_native.is_away)
+        _native.survey_neighbours()
+        oakum.allocate(3 * kept.size)
+    done.set()
+    changing.result(30)

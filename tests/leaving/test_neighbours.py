@@ -145,7 +145,7 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
     oakum.sleep(context=True)
     with contextlib.ExitStack() as stack:
         other = settled(stack, 2)
-        with _native.Arrival(0, 200 * MIB, asks=True):
+        with _native.Arrival(0, 200 * MIB, follows=False):
             assert other.ask("take 20") == 0
             other.send("take 100")
             wait_until(lambda: any(each.state.name == "waiting" for each in _native.survey_neighbours()))
@@ -288,3 +288,32 @@ def test_a_dozen_neighbours_some_killed_or_stopped_never_hang_or_lose_data():
         assert set(codes) <= {0, OUT_OF_MEMORY}
         assert codes.count(0) > 0.8 * len(codes)
         assert (set(fixed_answers), fixed.ask("check"), free_memory()) == ({"present"}, 0, 216 * MIB)
+
+
+@isolated(gpus=2)
+def test_a_neighbour_is_known_from_its_first_moment_on_each_gpu():
+    steps = (
+        "driver.call('cuInit', 0); driver.get('cuDeviceTotalMem_v2', ..., 1); driver.use(0); driver.use(1)"
+    )
+    code = f"from support import driver; {steps}; driver.allocate(200 << 20); print(0, flush=True); input()"
+    oakum.allocate(8, 1)
+    with contextlib.ExitStack() as stack:
+        Program(stack, *RUN, "--idle=needed", "--", sys.executable, "-c", code).receive()
+        assert oakum.allocate(100 * MIB, 1).size == 100 * MIB
+
+
+@isolated
+def test_pytorch_and_cupy_get_a_first_refusal_on_which_to_empty_their_own_caches(tmp_path):
+    import ctypes
+
+    (folder := tmp_path / "site-packages" / "cupy").mkdir(parents=True)
+    source = "int take(int (*allocate)(void*, long), long size) { long at; return -allocate(&at, size); }"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", "-o", folder / "pool.so"], input=source.encode(), check=True
+    )
+    oakum.install()
+    driver.use()
+    with contextlib.ExitStack() as stack:
+        other, library = settled(stack, 200, "--idle=needed"), ctypes.CDLL(folder / "pool.so")
+        codes = [-library.take(driver.library().cuMemAlloc_v2, 100 * MIB) for _ in range(2)]
+        assert (codes, other.state) == ([OUT_OF_MEMORY, 0], "away")

@@ -196,7 +196,7 @@ def test_three_busy_services_take_turns_where_two_fit_and_none_starves(standby):
 
     def keep_calling(service, answers):
         while not done.is_set():
-            answers.append(service()[2])
+            answers.append(service()[::2])
 
     with contextlib.ExitStack() as stack:
         load = counter(10 * MIB, 80 * MIB)
@@ -213,7 +213,7 @@ def test_three_busy_services_take_turns_where_two_fit_and_none_starves(standby):
         done.set()
         for caller in callers:
             caller.result(60)
-    assert [len(set(each)) for each in answers] == [1, 1, 1]
+    assert [len({mark for _, mark in each}) for each in answers] == [1, 1, 1]
     assert sum(map(len, answers)) > 20 * turns()
 
 

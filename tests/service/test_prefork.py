@@ -74,7 +74,10 @@ def test_it_is_gone_while_the_service_sleeps(machine):
         wait_until(lambda: service.health().state == "asleep")
         assert preforks() == []
         await_beats(service, 3)
-        assert (sorted(family().values()), service(abs, -1)) == (["oakum-super", "oakum-template", "oakum-worker"], 1)
+        assert (sorted(family().values()), service(abs, -1)) == (
+            ["oakum-super", "oakum-template", "oakum-worker"],
+            1,
+        )
 
 
 @isolated

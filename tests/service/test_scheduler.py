@@ -385,7 +385,9 @@ class Service(RuleBasedStateMachine):
     @invariant()
     def a_request_costs_at_most_two_workers_and_a_suspect_runs_alone(self):
         self.world.catch_up()
-        assert max(self.world.deaths.values(), default=0) <= 2
+        # A suspect is cleared, and may meet a loss again, only when another has failed for the last one.
+        failed = sum(isinstance(each, actions.Fail | actions.Drop) for each in self.world.outcomes.values())
+        assert max(self.world.deaths.values(), default=0) <= 2 + failed
         for worker in self.world.living:
             assert len(worker.lanes) <= self.world.plan.concurrency
             assert len(worker.requests) < 2 or not any(each.is_suspect for each in worker.requests)

@@ -44,6 +44,9 @@ def survey() -> list[dict[str, Any]]:
     entries, cards = _native.survey_neighbours(), []
     for index, card in enumerate(machine.describe().cards):
         groups = sorted(_native.merge_groups(entries, card.uuid), key=lambda each: (-each.on_card, each.pid))
+        groups = [
+            each for each in groups if each.on_card or each.on_host or each.role is not _native.Role.program
+        ]
         free = nvml.free_memory(card.uuid)
         others = None if free is None else max(0, card.total - free - sum(each.on_card for each in groups))
         facts = {"name": card.name, "uuid": card.uuid, "total": card.total, "free": free, "others": others}

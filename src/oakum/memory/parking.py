@@ -68,12 +68,12 @@ def sleep(index: int, refuse_if_in_use: Callable[[], None]) -> Parked:
 
 def leave(index: int, refuse_if_in_use: Callable[[], None]) -> Parked:
     """Takes the whole process off every card. If it cannot go, the GPU sleeps as far as it can."""
-    if not (active := _native.active_gpus()) or _native.is_away():
+    if not _native.driver_started() or _native.is_away():
         return Parked()
     notices.listen()
     refuse_if_in_use()
     if not (obstacle := _native.reason_to_stay()):
-        for each in active:
+        for each in _native.active_gpus():
             _native.synchronize(each)  # It refuses during a capture, which emptying caches would spoil.
             caches.empty_cache(each)
         size, obstacle = _native.leave_card("requested")

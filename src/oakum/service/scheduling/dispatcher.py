@@ -113,12 +113,16 @@ class Dispatcher:
                 self._versions.wake(device)
         self.due = self.queue.next_expiry()
 
-    def stop_isolating(self) -> None:
-        """The suspects that are waiting run as any request does, but for the last time."""
-        for request in [request for request in self.queue if request.is_suspect]:
+    def stop_isolating(self, explained: Worker | None = None) -> None:
+        """The suspects that are waiting run as any request does, but for the last time.
+
+        If the loss of a worker has been ``explained``, only its suspects do, and they are cleared.
+        """
+        chosen = [each for each in self.queue if each.is_suspect and explained in (None, each.lost_with)]
+        for request in chosen:
             self.queue.remove(request)
-            request.is_suspect = False
-            self.requeue([request])
+            request.is_suspect, request.lost_with = False, None if explained else request.lost_with
+        self.requeue(chosen)
 
     def is_wanted(self, device: str) -> bool:
         return any(device in route.devices for route in self.queue.routes)

@@ -58,6 +58,8 @@ class Request:
     """It had company, and is to run again alone."""
     has_run_before: bool = False
     """It is a suspect, or was one."""
+    lost_with: "Worker | None" = None
+    """The worker whose loss has made it a suspect, until another request has been found guilty of that."""
     kills: bool = False
     """Ctrl-C has cancelled it."""
     has_overflowed: bool = False

@@ -53,6 +53,7 @@ class Verdicts:
                 suspects.append(request)
         for request in dispatcher.release(worker, suspects, now):
             request.had_company, request.is_suspect, request.has_run_before = False, True, True
+            request.lost_with = worker
         if suspects:
             self._out.append(Emit("isolate", worker.device, _REASONS[kind], {"requests": len(suspects)}))
         dispatcher.requeue(suspects)
@@ -63,6 +64,8 @@ class Verdicts:
         line, newline, stderr = problem.text.partition("\n")
         for request in self._dispatcher.release(worker, list(worker.requests), now):
             if not request.had_company:
+                if request.is_suspect:
+                    self._dispatcher.stop_isolating(request.lost_with)
                 text, cause = f"{line} {_NOT_AGAIN}{newline}{stderr}", problem.cause
             else:  # The cause and stderr may hold another client's data.
                 text = f"{line} This request may be innocent, since others were running too. "
@@ -139,7 +142,7 @@ class Verdicts:
 def _why_not_again(request: Request) -> str | None:
     if request.has_yielded:
         return "it had already yielded"
-    if request.has_run_before:
+    if request.lost_with:
         return "this was its second run"
     return None if request.rules and request.rules.retry else "retry is False"
 

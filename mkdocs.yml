@@ -57,6 +57,8 @@ nav:
       - Workers: workers.md
       - any-program.md
   - Topics:
+      - idle.md
+      - neighbours.md
       - shared-weights.md
       - Priorities, ids and logs: requests.md
       - production.md

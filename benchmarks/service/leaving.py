@@ -12,7 +12,7 @@ from benchmarks.service.gpu import MIB, timed, wait_until
 from benchmarks.service.models import Card, Served, images
 
 IDLE = "--idle=1"
-ROUNDS, REQUESTS, RETURNS = 15, 50, 3
+ROUNDS, REQUESTS, RETURNS = 300, 3, 3
 
 
 class Program:
@@ -43,9 +43,10 @@ def program():
     with contextlib.ExitStack() as stack:
         plain, idle = Program(stack, "resnet"), Program(stack, "resnet", IDLE)
         large = {"large": Program(stack, "large", IDLE), "adopted": Program(stack, "large", IDLE, "--adopt")}
-        plain.ask(REQUESTS), idle.ask(REQUESTS)
+        plain.ask(50), idle.ask(50)
         for each in (plain, idle):  # The same core, since cores differ by more than the gate costs.
             os.sched_setaffinity(each.process.pid, {max(os.sched_getaffinity(0))})
+        # In short turns, since a shared machine changes its speed from one second to the next.
         rounds = [(plain.ask(REQUESTS), idle.ask(REQUESTS)) for _ in range(ROUNDS)]
         yield {
             "leaving.plain_ms": [each[0] for each in rounds],

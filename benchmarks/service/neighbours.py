@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
+import os
 import random
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 
@@ -17,7 +20,7 @@ from benchmarks.service.gpu import timed
 from benchmarks.service.models import Served
 
 MODEL, WIDTH, SERVICES = 2 << 30, 8192, 10
-RANDOM_SECONDS, ALONE_SECONDS, TOGETHER_SECONDS = 12.0, 2.0, 26.0
+RANDOM_SECONDS, ALONE_SECONDS, TOGETHER_SECONDS = 10.0, 2.0, 24.0
 REQUEST = np.random.default_rng(0).random((1, WIDTH), np.float32)
 
 
@@ -60,19 +63,17 @@ def swap_processes():
 
 
 def services(load=load, model=MODEL):
-    ballast = Ballast(Card())
-    ballast.leave(SERVICES * model // 3)
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(SERVICES) as threads:
 
         def start():
             return stack.enter_context(oakum.Service(load, devices=[0], idle="needed", warmup=(REQUEST,)))
 
-        def request_ms():
-            return statistics.median(calls(0.5, lambda: first, expected))
-
+        # It has a folder of its own, and so no neighbours.
+        with mock.patch.dict(os.environ, OAKUM_NEIGHBOURS=stack.enter_context(tempfile.TemporaryDirectory())):
+            apart = stack.enter_context(oakum.Service(load, devices=[0], warmup=(REQUEST,)))
+        expected, ballast = apart(REQUEST), Ballast(Card())
+        ballast.leave(SERVICES * model // 3)
         first = start()
-        expected = first(REQUEST)
-        yield {"neighbours.alone_ms": [request_ms() for _ in range(3)]}
         everyone = [first, *(start() for _ in range(SERVICES - 1))]
         times = list(threads.map(lambda each: timed(each, REQUEST, expected), everyone))
         yield {"neighbours.all_loaded_ms": max(times)}
@@ -94,7 +95,9 @@ def services(load=load, model=MODEL):
             swaps.append(timed(each, REQUEST, expected))
         first(REQUEST)
         time.sleep(0.6)
-        yield {"neighbours.swap_ms": swaps[3:], "neighbours.among_ms": [request_ms() for _ in range(3)]}
+        pairs = [[timed(each, REQUEST, expected) for each in (first, apart)] for _ in range(500)]
+        among, alone = map(statistics.median, zip(*pairs, strict=True))
+        yield {"neighbours.swap_ms": swaps[3:], "neighbours.among_ms": among, "neighbours.alone_ms": alone}
 
         list(threads.map(oakum.Service.close, everyone[2:]))
         ballast.leave(2 * model)

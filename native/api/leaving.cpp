@@ -32,7 +32,7 @@ constexpr double kUnwindingSeconds = 1;
 constexpr double kFollowerWait = 1;
 
 struct Absence {
-  std::timed_mutex mutex;  // Held to leave, and to return.
+  std::mutex mutex;  // Held to leave, and to return.
   std::vector<Share> shares;
   double leaving_seconds = 0;
   std::atomic<double> refused_at{-kUnwindingSeconds};
@@ -214,10 +214,9 @@ Returned return_to_card(const Return& how) {
       is_unwinding || is_exiting() ? 0 : asked_at + (how.follows ? kFollowerWait : neighbours::patience());
   std::unique_lock lock(absence.mutex, std::defer_lock);
   // Another thread may be waiting for the same room, and its deadline is no later than ours.
-  while (is_away() && !lock.try_lock_for(std::chrono::milliseconds(10))) {
-  }
+  while (is_away() && !lock.try_lock()) pause_for(0.001);
   Returned returned;
-  if (!is_away()) return returned;
+  if (!lock || !is_away()) return returned;
   throw_if_lost();
   try {
     claim_room(how, deadline, returned);

@@ -15,6 +15,7 @@ namespace oakum {
 std::atomic<unsigned> obstacles{0};
 std::atomic<void (*)()> end_absence{nullptr};
 std::atomic<bool> hold_has_refused{false};
+constinit thread_local Visitor* Visitor::own = nullptr;
 
 namespace {
 
@@ -22,7 +23,6 @@ namespace {
 constexpr double kLongestExclusion = 0.02;
 
 std::atomic<Visitor*> first_visitor{nullptr}, holder{nullptr};
-thread_local Visitor* own_visitor;
 
 void give_up(Visitor& visitor) {
   visitor.depth = 0;
@@ -34,27 +34,14 @@ void give_up(Visitor& visitor) {
 // A key's destructor runs after those of thread-local objects, which may still call the driver.
 const pthread_key_t thread_end = [] {
   pthread_key_t key{};
-  pthread_key_create(&key, [](void*) { give_up(*std::exchange(own_visitor, nullptr)); });
+  pthread_key_create(&key, [](void*) { give_up(*std::exchange(Visitor::own, nullptr)); });
   pthread_atfork(nullptr, nullptr, [] {
     for (Visitor* each = first_visitor; each; each = each->next) {
-      if (each != own_visitor) give_up(*each);
+      if (each != Visitor::own) give_up(*each);
     }
   });
   return key;
 }();
-
-[[gnu::noinline]] Visitor& take_visitor() {
-  Visitor* found = first_visitor;
-  while (found && found->is_taken.exchange(true)) found = found->next;
-  if (!found) {
-    found = new Visitor;
-    found->next = first_visitor;
-    while (!first_visitor.compare_exchange_weak(found->next, found)) {
-    }
-  }
-  pthread_setspecific(thread_end, found);
-  return *(own_visitor = found);
-}
 
 // Ending a hold takes Python code, which such a thread would keep from running.
 bool has_the_gil() {
@@ -74,7 +61,18 @@ void refuse_if_closed(int device, bool is_nested) {
 
 }  // namespace
 
-Visitor& Visitor::current() { return own_visitor ? *own_visitor : take_visitor(); }
+Visitor& Visitor::take() {
+  Visitor* found = first_visitor;
+  while (found && found->is_taken.exchange(true)) found = found->next;
+  if (!found) {
+    found = new Visitor;
+    found->next = first_visitor;
+    while (!first_visitor.compare_exchange_weak(found->next, found)) {
+    }
+  }
+  pthread_setspecific(thread_end, found);
+  return *(own = found);
+}
 
 bool Visitor::enter_slowly() {
   for (unsigned seen = obstacles;; seen = obstacles) {
@@ -132,7 +130,7 @@ Inquiry::~Inquiry() {
 bool await_other_visitors(double patience) {
   const double deadline = seconds_now() + patience;
   for (Visitor* each = first_visitor; each; each = each->next) {
-    while (each != own_visitor && each->depth > 0) {
+    while (each != Visitor::own && each->depth > 0) {
       if (seconds_now() > deadline) return false;
       pause_for(0.0002);
     }

@@ -29,7 +29,10 @@ struct alignas(128) Visitor {
   std::atomic<bool> is_taken{true};
   Visitor* next = nullptr;
 
-  static Visitor& current();
+  // Null until the thread's first visit.
+  static constinit thread_local Visitor* own;
+
+  static Visitor& current() { return own ? *own : take(); }
 
   // Waits while the state is moving. Returns false if it is away, or is held by another thread.
   bool enter_if_present() {
@@ -46,6 +49,7 @@ struct alignas(128) Visitor {
   void forget_context() { knows_context = false, device = -1; }
 
  private:
+  static Visitor& take();
   bool enter_slowly();
 };
 

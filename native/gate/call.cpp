@@ -48,7 +48,7 @@ Word pass(Visitor& visitor, const Slot& slot, Word first, Word second, Word thir
   }
   if (kind == Kind::kSwitch || (is_nested && kind == Kind::kSetContext)) visitor.forget_context();
   const Word result = call();
-  if (const auto code = static_cast<cu::Result>(result); code != cu::kSuccess || kind <= Kind::kSwitch) {
+  if (const auto code = static_cast<cu::Result>(result); code != cu::kSuccess || kind <= Kind::kAllocation) {
     if (cu::Device gpu = 0; code == cu::kOutOfMemory && kind == Kind::kLoading &&
                             load_driver().CtxGetDevice(&gpu) == cu::kSuccess)
       note_shortage(Gpu::at(gpu).context, 0);
@@ -61,24 +61,17 @@ Word pass(Visitor& visitor, const Slot& slot, Word first, Word second, Word thir
   return result;
 }
 
-}  // namespace
-
 // No function of the driver takes more. Reading past a shorter list only copies some of the caller's stack.
-#define WORDS(T) \
-  T a, T b, T c, T d, T e, T f, T g, T h, T i, T j, T k, T l, T m, T n, T o, T p, T q, T r, T s, T t
-#define REALS(T) T f0, T f1, T f2, T f3, T f4, T f5, T f6
+#define ARGUMENTS(W, R)                                                                                    \
+  W a, W b, W c, W d, W e, W f, W g, W h, W i, W j, W k, W l, W m, W n, W o, W p, W q, W r, W s, W t, R x, \
+      R y, R z
 
-extern "C" [[gnu::visibility("hidden"), gnu::used,
-             gnu::no_sanitize("undefined")]] Word oakum_gate_call(WORDS(Word), REALS(double), double number) {
-  const Slot& slot = slots[std::bit_cast<Word>(number)];
-  const auto call = [&] {
-    return reinterpret_cast<Word (*)(WORDS(Word), REALS(double))>(slot.function)(WORDS(), REALS());
-  };
-  // The driver's own threads go on working while it moves the state.
-  if (driver_code.holds(__builtin_return_address(0))) return call();
-  Visitor& visitor = Visitor::current();
+using Function = Word (*)(ARGUMENTS(Word, double));
+
+[[gnu::noinline, gnu::no_sanitize("undefined")]] Word pass_slowly(ARGUMENTS(Word, double), const Slot& slot) {
+  const auto call = [&] { return reinterpret_cast<Function>(slot.function)(ARGUMENTS(, )); };
   try {
-    return with_room_made([&] { return pass(visitor, slot, a, b, c, call); });
+    return with_room_made([&] { return pass(Visitor::current(), slot, a, b, c, call); });
   } catch (const Error& error) {
     return refusal(error, slot.kind);
   } catch (const std::bad_alloc&) {
@@ -86,6 +79,34 @@ extern "C" [[gnu::visibility("hidden"), gnu::used,
   } catch (const std::system_error&) {
     return cu::kUnknown;
   }
+}
+
+}  // namespace
+
+// A model makes thousands of calls for one request, so the usual ones get only what they need.
+extern "C" [[gnu::visibility("hidden"), gnu::used, gnu::no_sanitize("undefined")]] Word oakum_gate_call(
+    ARGUMENTS(Word, double), double, double, double, double, double number) {
+  const Slot& slot = slots[std::bit_cast<Word>(number)];
+  const auto function = reinterpret_cast<Function>(slot.function);
+  // The driver's own threads go on working while it moves the state.
+  if (driver_code.holds(__builtin_return_address(0))) [[unlikely]]
+    return function(ARGUMENTS(, ));
+
+  const Kind kind = slot.kind;
+  Visitor* const visitor = Visitor::own;
+  const bool is_usual = kind <= Kind::kAnyCopy || kind >= Kind::kIsFinished;
+  if (is_usual && visitor && !visitor->set_context && visitor->depth.load(std::memory_order_relaxed) == 0) {
+    visitor->depth.store(1);
+    const OnExit leave([visitor] { visitor->depth.store(0, std::memory_order_release); });
+    if (obstacles.load() == 0) [[likely]] {
+      if (is_work(kind)) visitor->note_work();
+      const Word result = function(ARGUMENTS(, ));
+      const auto code = static_cast<cu::Result>(result);
+      if (kind >= Kind::kGetContext && code == cu::kSuccess) learn(*visitor, kind, a, b);
+      if (kind != Kind::kLoading || code != cu::kOutOfMemory) return result;
+    }
+  }
+  return pass_slowly(ARGUMENTS(, ), slot);
 }
 
 }  // namespace oakum::gate

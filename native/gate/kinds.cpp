@@ -19,6 +19,8 @@ constexpr std::pair<std::string_view, Kind> kKinds[] = {
     {"cuKernelGetFunction", kLoading}, {"cuLaunchKernel*", kLoading}, {"cuGraphInstantiate*", kLoading},
     {"cuStreamCreate*", kLoading}, {"cuFuncGetAttribute", kLoading}, {"cuFuncSetAttribute", kLoading},
 
+    {"cuMemAlloc*", kAllocation}, {"cuMemCreate", kAllocation}, {"cuDevicePrimaryCtxRetain", kAllocation},
+
     {"cuIpc*", kSharing}, {"cuGraphics*", kSharing}, {"cuImportExternal*", kSharing},
     {"cuMemImport*", kSharing}, {"cuMemExport*", kSharing}, {"cuMemPoolImport*", kSharing},
     {"cuMemPoolExport*", kSharing}, {"cuMemGetHandleForAddressRange", kSharing},

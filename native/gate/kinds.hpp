@@ -7,14 +7,15 @@ namespace oakum::gate {
 
 enum class Kind {
   kWork,
-  kLoading,   // Work for which the driver may take some of the card for itself.
-  kCopy,      // Work that may name another GPU's memory.
-  kAnyCopy,   // The same, with the addresses out of sight.
-  kSwitch,    // Work that changes the thread's context.
-  kSharing,   // Work after which a checkpoint is not known to come back.
-  kTable,     // It hands out a private table of functions.
-  kMonitor,   // NVML's. It needs the process present, but is no work.
-  kTeardown,  // It takes its arguments by value, so it can be made later.
+  kLoading,     // Work for which the driver may take some of the card for itself.
+  kCopy,        // Work that may name another GPU's memory.
+  kAnyCopy,     // The same, with the addresses out of sight.
+  kSwitch,      // Work that changes the thread's context.
+  kAllocation,  // Work that may wait for neighbours.
+  kSharing,     // Work after which a checkpoint is not known to come back.
+  kTable,       // It hands out a private table of functions.
+  kMonitor,     // NVML's. It needs the process present, but is no work.
+  kTeardown,    // It takes its arguments by value, so it can be made later.
   // Questions, which can be answered without the driver.
   kIsFinished,
   kIsCapturing,

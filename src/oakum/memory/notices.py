@@ -23,6 +23,7 @@ _REASONS = {
     "wait": "no_room",
     "no_room": "neighbours",
     "lost": "restore_failed",
+    "no_neighbours": "folder",
 }
 
 # Reentrant, because an event's callback may call something that delivers.

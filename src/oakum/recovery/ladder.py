@@ -1,4 +1,4 @@
-"""Steps 1 to 3 of the ladder, which keep a call on its device: run again, run alone, split."""
+"""Steps 1 to 4 of the ladder, which keep a call on its device: again, alone, with more room, split."""
 
 import threading
 from concurrent.futures import CancelledError

@@ -25,6 +25,8 @@ RATE, MOST_SECONDS = 16_000, 30
 def load_speech(source, device):
     import transformers
 
+    transformers.logging.set_verbosity_error()
+
     def build():
         kind = transformers.WhisperForConditionalGeneration
         model = kind.from_pretrained(source) if source else kind(transformers.WhisperConfig())

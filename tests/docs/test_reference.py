@@ -117,7 +117,9 @@ def test_the_testing_page_has_exactly_the_simulated_drivers():
 
 
 def test_the_events_page_has_exactly_the_kinds():
-    kinds = set(re.findall(r'post_notice\("(\w+)"', native_code()))
+    kinds = set(re.findall(r'post_(?:notice|event)\("(\w+)"', native_code())) - {
+        "trim"
+    }  # An order to Python.
     for node in python_nodes():
         if isinstance(node, ast.Call) and re.search(r"(?:[eE]mit|\bEvent)$", ast.unparse(node.func)):
             kinds |= {first.value for first in node.args[:1] if isinstance(first, ast.Constant)}

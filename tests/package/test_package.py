@@ -53,9 +53,8 @@ def test_the_stub_and_the_native_module_have_the_same_names():
     from oakum import _native
 
     def declared(body):
-        return {
-            node.target.id if isinstance(node, ast.AnnAssign) else getattr(node, "name", "_") for node in body
-        }
+        targets = [getattr(node, "targets", [getattr(node, "target", node)])[0] for node in body]
+        return {getattr(each, "id", getattr(each, "name", "_")) for each in targets}
 
     def public(names):
         return {name for name in names if not name.startswith("_")}

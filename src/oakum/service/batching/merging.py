@@ -45,15 +45,20 @@ class Merger:
         self.name, self.batching, self._signature = name, batching, signature
         self.has_callbacks = batching.key is not None or batching.size is not None
         self._find_positional = functools.lru_cache(256)(self._bind)
+        self._plain: dict[int, Traits] = {}
+        """By the number of arguments, where nothing else tells requests apart."""
         self._takes = functools.lru_cache(256)(self._can_take)
 
     def examine(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Traits:
         """It raises for a request that fits no batch."""
+        if not kwargs and (known := self._plain.get(len(args))):
+            return known
         batching, sent = self.batching, (args, kwargs)
         args, kwargs = self._by_position(args, kwargs)
         parameters = (len(args), frozenset(kwargs)) if kwargs else len(args)
         if not self.has_callbacks:
-            return Traits(parameters, None, 1)
+            traits = Traits(parameters, None, 1)
+            return traits if kwargs else self._plain.setdefault(len(args), traits)
         key, size = None, 1
         if batching.key is not None:
             key = self._ask("key", batching.key, sent, (args, kwargs))

@@ -14,6 +14,8 @@ from oakum.service.transport.channel import File
 from oakum.service.transport.inbox import Inbox
 
 UNANSWERED: Any = object()
+# As a number, which bytes are searched for several times as fast.
+_GLOBAL = pickle.STACK_GLOBAL[0]
 
 
 class Request:
@@ -54,9 +56,7 @@ class Request:
     @property
     def names_code(self) -> bool:
         """False if its arguments are certainly plain data."""
-        return (
-            type(parcel := self.order.parcel) is not bytes or self.is_plain or pickle.STACK_GLOBAL in parcel
-        )
+        return type(parcel := self.order.parcel) is not bytes or self.is_plain or _GLOBAL in parcel
 
     def read_arguments(self) -> Arguments:
         """For code that only looks at them."""

@@ -108,8 +108,8 @@ def watch_least_free():
 
     seen, grow = [], Mover._grow
 
-    def measured(mover):
-        grow(mover)
+    def measured(mover, **how):
+        grow(mover, **how)
         seen.append(oakum.current().memory().free)
 
     Mover._grow = measured

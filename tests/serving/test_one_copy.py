@@ -34,6 +34,7 @@ def load(device):
         return cupy.ndarray(({blocks}, {block}), "u1", cupy.cuda.MemoryPointer(memory, 0))
 
     weights = oakum.shared_weights(build)
+    load.scratch = oakum.allocate(1)  # A simulated context takes nothing, and so would not be listed.
     # The service brings the array to the host. No kernel runs, so none has to be compiled.
     return lambda number: (os.getpid(), weights.data.ptr, weights[number, :1])
 """

@@ -113,7 +113,11 @@ std::string checkpoint(const std::vector<int>& gpus) {
     const std::size_t bytes =
         listed ? *listed
                : std::min(std::max({freed(), grown, counted + usual_context(context)}), context.total - free);
-    absence.shares.push_back({gpus[at], bytes});
+    std::size_t margin = std::min(kMargin, context.total / 256);
+    // A process that had filled the card must not wait for more than there is.
+    if (const std::size_t parked = parked_bytes(gpus[at]); free < parked + margin)
+      margin = std::min(margin, excess(free + freed(), bytes + parked));
+    absence.shares.push_back({gpus[at], bytes, margin});
   }
   // So that two processes claim their cards in the same order.
   std::ranges::sort(absence.shares, {}, [](const Share& share) { return context_of(share).uuid; });
@@ -123,8 +127,8 @@ std::string checkpoint(const std::vector<int>& gpus) {
 void claim_room(const Return& how, double deadline, Returned& returned) {
   for (const Share& share : absence.shares) {
     const Context& context = context_of(share);
-    const std::size_t needed = share.bytes + std::min(kMargin, context.total / 256) +
-                               parked_bytes(share.gpu) + (share.gpu == how.gpu ? how.extra : 0);
+    const std::size_t needed =
+        share.bytes + share.margin + parked_bytes(share.gpu) + (share.gpu == how.gpu ? how.extra : 0);
     Claim& claim = *returned.claims.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kReturn));
     if (how.follows) claim.go_first();
     if (claim.await(needed, deadline, how.waits_for_anybody) == Claim::kGranted) continue;

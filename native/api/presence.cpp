@@ -108,7 +108,7 @@ void Presence::publish(bool measures) {
   }
   const std::lock_guard lock(mutex_);
   if (present && entry_.state == State::kPresent) {
-    for (auto& [gpu, bytes] : shares) {
+    for (auto& [gpu, bytes, margin] : shares) {
       if (listed[gpu]) uncounted_[gpu] = excess(*listed[gpu], bytes);
       if (std::ranges::count(in_use, gpu))
         bytes += uncounted_[gpu].value_or(usual_context(Gpu::at(gpu).context));
@@ -124,7 +124,7 @@ void Presence::move(State state, const std::vector<Share>& shares, double swap_s
   entry_.state = state;
   if (!shares.empty()) shares_ = shares;
   if (state == State::kAway) {
-    for (const auto& [gpu, bytes] : shares) uncounted_[gpu] = excess(bytes, counted_on(gpu));
+    for (const auto& [gpu, bytes, margin] : shares) uncounted_[gpu] = excess(bytes, counted_on(gpu));
   }
   if (swap_seconds > 0) {
     entry_.swap_seconds = swap_seconds;
@@ -146,7 +146,7 @@ double Presence::quiet_seconds() {
 void Presence::write() {
   entry_.has_idle = idle_setting().has_value();
   std::vector<neighbours::Entry> entries;
-  for (const auto& [gpu, bytes] : shares_) {
+  for (const auto& [gpu, bytes, margin] : shares_) {
     neighbours::Entry& entry = entries.emplace_back(entry_);
     entry.card = {Gpu::at(gpu).context.uuid};
     entry.on_host = parked_bytes(gpu);

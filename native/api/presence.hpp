@@ -35,6 +35,7 @@ std::size_t usual_context(const Context& context);
 struct Share {
   int gpu;
   std::size_t bytes;
+  std::size_t margin = 0;  // What a return claims beyond that.
 };
 
 class Presence {

@@ -502,3 +502,13 @@ def test_changing_settings_never_deadlocks_with_leaving_or_with_a_neighbours_mes
         oakum.allocate(3 * kept.size)
     done.set()
     changing.result(30)
+
+
+@pytest.mark.parametrize("adopt", [False, True])
+@isolated(env={"OAKUM_WAIT": "1"})
+def test_a_process_that_had_filled_the_card_can_return(adopt):
+    oakum.install(adopt=adopt, reserve=0)
+    driver.use()
+    driver.allocate(256 * MIB - SIZE)
+    address = away()
+    assert (driver.read(address, 4), driver.free_memory()) == (b"kept", 0)

@@ -54,7 +54,7 @@ std::size_t sum(const std::vector<Share>& shares) {
 void lose(const char* call, cu::Result result) {
   absence.loss = join("This process's GPU state is lost: ", call, " failed with error ", result,
                       ". Every CUDA call now fails. Save what is on the host, and start the program again.");
-  obstacles |= kAway;
+  obstacles |= kAway | kLost;
   post_notice("lost", kNoParticularDevice, 0, absence.loss);
 }
 
@@ -109,14 +109,17 @@ std::string checkpoint(const std::vector<int>& gpus) {
   for (std::size_t at = 0; at < gpus.size(); ++at) {
     const auto& [free, counted, listed] = before[at];
     const Context& context = Gpu::at(gpus[at]).context;
-    const auto freed = [&] { return excess(free_on_card(context.uuid).value_or(context.total), free); };
-    const std::size_t bytes =
-        listed ? *listed
-               : std::min(std::max({freed(), grown, counted + usual_context(context)}), context.total - free);
+    const std::size_t parked = parked_bytes(gpus[at]);
     std::size_t margin = std::min(kMargin, context.total / 256);
+    const bool was_full = free < parked + margin;
+    const std::size_t freed =
+        listed && !was_full ? 0 : excess(free_on_card(context.uuid).value_or(context.total), free);
+    const bool do_agree = grown >= counted && std::max(freed, grown) - std::min(freed, grown) < margin;
+    const std::size_t least = do_agree ? 0 : counted + usual_context(context);
+    const std::size_t bytes =
+        listed.value_or(std::min(std::max({freed, grown, least}), context.total - free));
     // A process that had filled the card must not wait for more than there is.
-    if (const std::size_t parked = parked_bytes(gpus[at]); free < parked + margin)
-      margin = std::min(margin, excess(free + freed(), bytes + parked));
+    if (was_full && freed >= bytes) margin = std::min(margin, excess(free + freed, bytes + parked));
     absence.shares.push_back({gpus[at], bytes, margin});
   }
   // So that two processes claim their cards in the same order.
@@ -124,19 +127,26 @@ std::string checkpoint(const std::vector<int>& gpus) {
   return "";
 }
 
+// A card that was granted may fill while the next is waited for, so it ends with a round that needs no wait.
 void claim_room(const Return& how, double deadline, Returned& returned) {
-  for (const Share& share : absence.shares) {
-    const Context& context = context_of(share);
-    const std::size_t needed =
-        share.bytes + share.margin + parked_bytes(share.gpu) + (share.gpu == how.gpu ? how.extra : 0);
-    Claim& claim = *returned.claims.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kReturn));
-    if (how.follows) claim.go_first();
-    if (claim.await(needed, deadline, how.waits_for_anybody) == Claim::kGranted) continue;
-    const std::string holders = claim.describe_holders();
-    fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu), ": this process needs ",
-         format_size(needed), ", and ", format_size(claim.free()),
-         " is free. The host still has it all, and the next call tries again.", holders.empty() ? "" : " ",
-         holders);
+  for (bool has_waited = true; std::exchange(has_waited, false);) {
+    for (std::size_t at = 0; at < absence.shares.size(); ++at) {
+      const Share& share = absence.shares[at];
+      if (at == returned.claims.size()) {
+        returned.claims.push_back(std::make_unique<Claim>(context_of(share), neighbours::Role::kReturn));
+        if (how.follows) returned.claims.back()->go_first();
+      }
+      Claim& claim = *returned.claims[at];
+      const std::size_t needed = sum({share}) + share.margin + (share.gpu == how.gpu ? how.extra : 0);
+      if (claim.await(needed, deadline, how.waits_for_anybody) != Claim::kGranted) {
+        const std::string holders = claim.describe_holders();
+        fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu),
+             ": this process needs ", format_size(needed), ", and ", format_size(claim.free()),
+             " is free. The host still has it all, and the next call tries again.",
+             holders.empty() ? "" : " ", holders);
+      }
+      has_waited |= at > 0 && claim.has_waited();
+    }
   }
 }
 

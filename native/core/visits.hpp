@@ -10,6 +10,7 @@ enum Obstacle : unsigned {
   kHeld = 2,    // A service's worker has let go of its weights, and only one thread may go on.
   kAway = 4,    // The driver has checkpointed the process. A call would block, or crash.
   kParked = 8,  // The context is there, but some pooled memory is not.
+  kLost = 16,   // It is away for good.
 };
 
 extern std::atomic<unsigned> obstacles;

@@ -109,7 +109,7 @@ bool answer(Visitor& visitor, const Slot& slot, Word first, Word second, Word th
            visitor.knows_context ? static_cast<cu::Context>(visitor.context) : nullptr});
       return true;
     case Kind::kIsFinished:  // Nothing leaves with work queued.
-      return true;
+      return !(obstacles & kLost);
     case Kind::kIsCapturing:
       return give(second, cu::kCaptureStatusNone);
     case Kind::kGetContext:

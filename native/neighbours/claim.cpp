@@ -173,11 +173,13 @@ void Claim::ask_to_leave(const std::vector<Entry>& neighbours) {
 Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_anybody) {
   const Waiting waiting;
   entry_.on_card = bytes;
+  has_waited_ = false;
   expect_claims();
   double asked_at = seconds_now(), measured_at = asked_at;
   std::size_t measured_with = 0;
   bool has_said = false, may_ask = true;
   for (Decision decision = confirm(); decision.verdict != Decision::kTake;) {
+    has_waited_ = true;
     if (decision.verdict == Decision::kGiveWay) return kGaveWay;
     if (decision.verdict == Decision::kHopeless && !waits_for_anybody) return kRefused;
     if (entry_.role == Role::kAllocation && (obstacles & kAway)) return kMoved;

@@ -37,6 +37,8 @@ class Claim {
   void go_first() { entry_.since -= patience(); }
   // For kMeasuring. `bytes` tells the others how long that may take.
   void keep_still(std::size_t bytes);
+  // In the last `await`.
+  bool has_waited() const { return has_waited_; }
   // When it was last read.
   std::size_t free() const { return free_; }
   std::string describe_holders() const;
@@ -51,7 +53,7 @@ class Claim {
   Listing listing_{false};
   Entry entry_;
   std::size_t free_ = 0;
-  bool has_trimmed_ = false;
+  bool has_trimmed_ = false, has_waited_ = false;
   std::vector<std::uint64_t> asked_, silent_;
 };
 

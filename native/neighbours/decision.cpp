@@ -118,8 +118,14 @@ Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& 
       }
     }
   }
+  // What a neighbour wrote before it was asked may be far less than it holds.
+  const auto is_yet_to_answer = [&](const Entry& each) {
+    return each.card == claim.card && each.has_idle && each.state == State::kPresent &&
+           each.updated < claim.since && !is_silent(each, claim.since, now);
+  };
   if (is_in_flux) return {};
-  if (in_the_end < claim.on_card) return {Decision::kHopeless};
+  if (in_the_end < claim.on_card)
+    return {std::ranges::any_of(entries, is_yet_to_answer) ? Decision::kWait : Decision::kHopeless};
   if (claim.role == Role::kAllocation && is_in_the_way && !ahead.empty() && in_the_end - held_ahead < needed)
     return {Decision::kGiveWay};
   return {Decision::kWait, choose(due, excess(needed, on_its_way))};

@@ -57,7 +57,7 @@ def test_those_that_cannot_leave_do_not_count():
         {"updated": NOW - 9},
     ):
         assert decide(claim(50, age=5), 0, entry("other", 100, **fields)) == "hopeless"
-    assert decide(claim(50), 0, entry("not yet asked", 100, updated=NOW - 9)) == "wait"
+    assert decide(claim(50), 0, entry("yet to answer", 1, updated=NOW - 9)) == "wait"
 
 
 def test_a_service_counts_with_its_workers_and_standbys():

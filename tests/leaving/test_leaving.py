@@ -25,6 +25,11 @@ from service.common import descriptors, kinds, quietly
 from support import driver, isolated, run_python
 
 SIZE = 8 * MIB
+FILL = """
+import sys
+from support import driver
+driver.use(int(sys.argv[1])), driver.allocate(driver.free_memory()), print(0, flush=True), sys.stdin.read()
+"""
 
 
 def away(**options):
@@ -348,6 +353,7 @@ def test_a_restore_that_fails_all_the_same_leaves_the_process_alive():
     address = away()
     simulator.fail("cuCheckpointProcessRestore")
     assert [driver.refusal("cuMemcpyDtoH_v2", ..., address, 4) for _ in range(2)] == [46, 46]
+    assert driver.refusal("cuCtxSynchronize") == 46
     with raises(oakum.ContextLost, "GPU state is lost", "Save what is on the host"):
         oakum.allocate(SIZE)
     wait_until(lambda: ("lost", "restore_failed") in kinds(events))
@@ -512,3 +518,30 @@ def test_a_process_that_had_filled_the_card_can_return(adopt):
     driver.allocate(256 * MIB - SIZE)
     address = away()
     assert (driver.read(address, 4), driver.free_memory()) == (b"kept", 0)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+@isolated(gpus=2)
+def test_a_card_that_fills_while_another_is_waited_for_is_waited_for_again(first):
+    def fill(index):
+        program = Program(stack, sys.executable, "-c", FILL, index)
+        program.receive()
+        return program
+
+    def is_waiting_for(index):
+        claims = [each for each in _native.survey_neighbours() if each.state.name == "waiting"]
+        return [each.card for each in claims] == [_native.card_of(index)]
+
+    quietly()
+    oakum.install()
+    marked(foreign(1), SIZE, b"here")
+    address = away()
+    with contextlib.ExitStack() as stack:
+        one = fill(first)
+        woken = start(oakum.wake)
+        wait_until(lambda: is_waiting_for(first))
+        other = fill(1 - first)
+        one.finish()
+        wait_until(lambda: is_waiting_for(1 - first) or woken.done())
+        other.finish()
+        assert (woken.result(30), driver.read(address, 4)) == (2 * SIZE, b"kept")

@@ -206,7 +206,13 @@ class Session:
         with contextlib.suppress(IndexError):
             while True:
                 request = self.deferred.popleft()
-                if not request.is_withdrawn and self._enter(request, connection):
+                if request.is_withdrawn or not self._enter(request, connection):
+                    continue
+                # Withdrawn just now, before it had a connection, so its block may be free already.
+                if connection and request.is_withdrawn and connection.requests.pop(request.message.id, None):
+                    request.connection = None
+                    self.withdraw(request)
+                else:
                     if (size := size + (own := _size_of(request.message))) > LARGEST_PACKET:
                         self._post_together(connection, requests)
                         requests, size = [], own

@@ -7,7 +7,6 @@ import importlib
 import itertools
 import math
 import os
-import select
 import sys
 import time
 import traceback
@@ -73,9 +72,9 @@ def _await_order(channel: Channel) -> tuple[Fork, list[File]]:
     processes.take_role("oakum-prefork")
     try:
         # Without the front, loading the driver would put it out of reach for good.
-        is_wanted = _native.front_mode() != "absent" and not channel.wait(select.POLLHUP, 0)
-        if is_wanted and ctypes.CDLL("libcuda.so.1").cuInit(0) == 0:
-            order, files = channel.await_message()
+        has_front, early = _native.front_mode() != "absent", channel.receive()
+        if early or (has_front and ctypes.CDLL("libcuda.so.1").cuInit(0) == 0):
+            order, files = early or channel.await_message()
             if files:
                 return order, files
     except (EOFError, OSError):

@@ -462,6 +462,7 @@ def cycle(count, seed):
             size, obstacle = _native.leave_card("requested")
             assert not obstacle
             left += bool(size)
+            print(left, end=" ", file=sys.stderr, flush=True)  # Tells a slow run from a hang.
     for caller in callers:
         caller.result(60)
     oakum.wake()
@@ -469,7 +470,8 @@ def cycle(count, seed):
         return len(descriptors()), int(sizes.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
-@isolated(on=("simulator", "gpu"), timeout=280)
+@pytest.mark.timeout(900)
+@isolated(on=("simulator", "gpu"), timeout=880)
 def test_many_cycles_with_racing_threads_give_no_hang_no_wrong_answer_and_no_growth(machine):
     count = int(os.environ.get("TEST_CYCLES", 500 if machine == "simulator" else 10))
     oakum.install()

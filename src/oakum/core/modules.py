@@ -4,7 +4,6 @@ import functools
 import os
 import site
 import sys
-import sysconfig
 from types import ModuleType
 from typing import Any
 
@@ -46,5 +45,6 @@ def user_modules() -> dict[str, dict[str, Any]]:
 def _library_folders() -> tuple[str, ...]:
     installed = [entry for entry in sys.path if str(entry).endswith(("site-packages", "dist-packages"))]
     own = os.path.dirname(os.path.dirname(__file__))
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), *installed, own]
+    # An import hook calls this, so it must not import anything, as sysconfig does on first use.
+    folders = [os.path.dirname(functools.__file__), *site.getsitepackages(), *installed, own]
     return tuple(os.path.join(folder, "") for folder in folders)

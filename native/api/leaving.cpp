@@ -1,8 +1,8 @@
 #include "api/leaving.hpp"
 
-#include <dlfcn.h>
 #include <unistd.h>
 
+#include <map>
 #include <utility>
 
 #include "api/pools.hpp"
@@ -14,6 +14,7 @@
 #include "core/notices.hpp"
 #include "driver/nvml.hpp"
 #include "gate/absence.hpp"
+#include "neighbours/waiting.hpp"
 
 namespace oakum {
 namespace {
@@ -35,6 +36,7 @@ struct Absence {
   std::mutex mutex;  // Held to leave, and to return.
   std::vector<Share> shares;
   double leaving_seconds = 0;
+  std::atomic<bool> is_claiming{false};
   std::atomic<double> refused_at{-kUnwindingSeconds};
   std::string loss;
   bool has_left_before = false;
@@ -64,22 +66,30 @@ struct Reading {
   std::optional<std::size_t> listed;
 };
 
-// Returns the obstacle, if there is one.
-std::string checkpoint(const std::vector<int>& gpus) {
-  std::vector<Reading> before;
-  std::vector<std::unique_ptr<Claim>> measuring;
-  std::size_t needed_on_host = kHostReserve;
+// Where NVML does not list this process, only the change in the card's free memory tells what it holds.
+std::map<int, Claim> keep_unlisted_cards_still(const std::vector<int>& gpus) {
+  std::map<int, Claim> measuring;
   for (const int gpu : gpus) {
     const Context& context = Gpu::at(gpu).context;
     const std::size_t counted = counted_on(gpu);
-    std::optional<std::size_t> listed = own_on_card(context.uuid);
-    if (listed && *listed + kMargin < counted) listed.reset();  // It is a namesake outside the container.
-    if (!listed)
-      measuring.emplace_back(std::make_unique<Claim>(context, neighbours::Role::kMeasuring))
-          ->keep_still(counted);
+    const std::optional<std::size_t> listed = own_on_card(context.uuid);
+    if (listed && *listed + kMargin >= counted)
+      continue;  // With less, it is a namesake outside the container.
+    measuring.try_emplace(gpu, context, neighbours::Role::kMeasuring).first->second.keep_still(counted);
+  }
+  return measuring;
+}
+
+// Returns the obstacle, if there is one.
+std::string checkpoint(const std::vector<int>& gpus, const std::map<int, Claim>& measuring) {
+  std::vector<Reading> before;
+  std::size_t needed_on_host = kHostReserve;
+  for (const int gpu : gpus) {
+    const Context& context = Gpu::at(gpu).context;
+    const auto listed = measuring.contains(gpu) ? std::nullopt : own_on_card(context.uuid);
     const std::optional<std::size_t> free = free_on_card(context.uuid);
     if (!free) return "NVML does not tell the card's free memory, so a return could not be sure of its room";
-    const Reading& reading = before.emplace_back(*free, counted, listed);
+    const Reading& reading = before.emplace_back(*free, counted_on(gpu), listed);
     needed_on_host += reading.listed.value_or(std::min(reading.counted + kGiB, context.total - *free));
   }
   if (const std::size_t room = room_on_host(); room < needed_on_host)
@@ -114,21 +124,22 @@ std::string checkpoint(const std::vector<int>& gpus) {
     const bool was_full = free < parked + margin;
     const std::size_t freed =
         listed && !was_full ? 0 : excess(free_on_card(context.uuid).value_or(context.total), free);
-    const bool do_agree = grown >= counted && std::max(freed, grown) - std::min(freed, grown) < margin;
-    const std::size_t least = do_agree ? 0 : counted + usual_context(context);
+    const bool do_agree =
+        grown > 0 && grown >= counted && std::max(freed, grown) - std::min(freed, grown) < margin;
+    const std::size_t least = do_agree ? 0 : counted + neighbours::usual_context(context);
     const std::size_t bytes =
         listed.value_or(std::min(std::max({freed, grown, least}), context.total - free));
     // A process that had filled the card must not wait for more than there is.
     if (was_full && freed >= bytes) margin = std::min(margin, excess(free + freed, bytes + parked));
     absence.shares.push_back({gpus[at], bytes, margin});
   }
-  // So that two processes claim their cards in the same order.
-  std::ranges::sort(absence.shares, {}, [](const Share& share) { return context_of(share).uuid; });
   return "";
 }
 
 // A card that was granted may fill while the next is waited for, so it ends with a round that needs no wait.
 void claim_room(const Return& how, double deadline, Returned& returned) {
+  absence.is_claiming = true;
+  const OnExit done([] { absence.is_claiming = false; });
   for (bool has_waited = true; std::exchange(has_waited, false);) {
     for (std::size_t at = 0; at < absence.shares.size(); ++at) {
       const Share& share = absence.shares[at];
@@ -138,6 +149,10 @@ void claim_room(const Return& how, double deadline, Returned& returned) {
       }
       Claim& claim = *returned.claims[at];
       const std::size_t needed = sum({share}) + share.margin + (share.gpu == how.gpu ? how.extra : 0);
+      if (at + 1 < returned.claims.size()) {
+        if (claim.await(needed, 0, how.waits_for_anybody) == Claim::kGranted) continue;
+        returned.claims.resize(at + 1);  // To wait with a later card in hand could deadlock.
+      }
       if (claim.await(needed, deadline, how.waits_for_anybody) != Claim::kGranted) {
         const std::string holders = claim.describe_holders();
         fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu),
@@ -148,6 +163,20 @@ void claim_room(const Return& how, double deadline, Returned& returned) {
       has_waited |= at > 0 && claim.has_waited();
     }
   }
+}
+
+// Another thread may be waiting for the same room, and its deadline is no later than ours.
+std::unique_lock<std::mutex> await_turn() {
+  std::unique_lock lock(absence.mutex, std::defer_lock);
+  for (std::optional<neighbours::Waiting> waiting; is_away() && !lock.try_lock();) {
+    if (!waiting) waiting.emplace();
+    if (waiting->pause_unless_interrupted(0.001) || !absence.is_claiming) continue;
+    absence.refused_at = seconds_now();
+    fail(OAKUM_OUT_OF_MEMORY, kNoParticularDevice,
+         "A signal ended the wait for room on the card. The host still has it all, and the next call tries "
+         "again.");
+  }
+  return lock;
 }
 
 void restore() {
@@ -166,14 +195,6 @@ void throw_if_lost() {
 
 bool is_away() { return (obstacles & kAway) && !forked_from_driver(); }
 
-bool is_exiting() {
-  static const auto is_finalizing = [] {
-    void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
-    return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
-  }();
-  return driver_is_closed() || (is_finalizing && is_finalizing());
-}
-
 Departed leave_card(const Departure& departure) {
   if (is_away() || !driver_started() || is_exiting()) return {};
   const std::lock_guard lock(absence.mutex);
@@ -186,8 +207,10 @@ Departed leave_card(const Departure& departure) {
   const Exclusion exclusion(departure.only_if_quiet);
   if (captures_under_way > 0)
     fail(OAKUM_IN_USE, kNoParticularDevice, "Cannot leave while a CUDA graph is being captured.");
-  const std::vector<int> gpus = gpus_in_use();
+  std::vector<int> gpus = gpus_in_use();
   if (gpus.empty()) return {};
+  // So that two processes claim their cards in the same order.
+  std::ranges::sort(gpus, {}, [](int gpu) { return Gpu::at(gpu).context.uuid; });
   end_absence = [] { return_to_card({"call"}); };
 
   Departed departed{0, reason_to_stay()};
@@ -199,11 +222,13 @@ Departed leave_card(const Departure& departure) {
     presence.publish(false);
   });
   try {
+    // Before parking, which would otherwise spoil the figures of a neighbour that is leaving too.
+    const auto measuring = keep_unlisted_cards_still(departed.obstacle.empty() ? gpus : std::vector<int>());
     // Without the gate nothing would wake it, and only the program knows that it is safe to sleep.
     for (const int gpu : gpus) {
       departed.on_host += gate::is_complete() || !departure.only_if_quiet ? park(gpu).parked : 0;
     }
-    if (departed.obstacle.empty()) departed.obstacle = checkpoint(gpus);
+    if (departed.obstacle.empty()) departed.obstacle = checkpoint(gpus, measuring);
   } catch (const Error& error) {
     if (error.status != OAKUM_OUT_OF_MEMORY) throw;
     departed.obstacle = "the host has too little memory for it";
@@ -226,9 +251,7 @@ Returned return_to_card(const Return& how) {
   const bool is_unwinding = asked_at < absence.refused_at + kUnwindingSeconds;
   const double deadline =
       is_unwinding || is_exiting() ? 0 : asked_at + (how.follows ? kFollowerWait : neighbours::patience());
-  std::unique_lock lock(absence.mutex, std::defer_lock);
-  // Another thread may be waiting for the same room, and its deadline is no later than ours.
-  while (is_away() && !lock.try_lock()) pause_for(0.001);
+  const std::unique_lock lock = await_turn();
   Returned returned;
   if (!lock || !is_away()) return returned;
   throw_if_lost();

@@ -40,7 +40,5 @@ struct Returned {
 Returned return_to_card(const Return& how);
 
 bool is_away();
-// Whether the process, or its Python, has begun to exit.
-bool is_exiting();
 
 }  // namespace oakum

@@ -57,8 +57,6 @@ void stay_for_good(const std::string& reason) {
 
 std::atomic<int> captures_under_way{0}, weights_mapped{0};
 
-std::size_t usual_context(const Context& context) { return std::min(512 * kMiB, context.total / 16); }
-
 std::string reason_to_stay(bool but_for_weights) {
   if (!load_driver().Checkpoint) return "the driver has no checkpoints, which need version 570 or later";
   if (!gate::is_complete())
@@ -111,7 +109,7 @@ void Presence::publish(bool measures) {
     for (auto& [gpu, bytes, margin] : shares) {
       if (listed[gpu]) uncounted_[gpu] = excess(*listed[gpu], bytes);
       if (std::ranges::count(in_use, gpu))
-        bytes += uncounted_[gpu].value_or(usual_context(Gpu::at(gpu).context));
+        bytes += uncounted_[gpu].value_or(neighbours::usual_context(Gpu::at(gpu).context));
     }
     shares_ = shares;
     entry_.obstacle = {reason_to_stay()};

@@ -29,9 +29,6 @@ std::vector<int> gpus_in_use();
 // What Oakum has counted there, which leaves out the context.
 std::size_t counted_on(int gpu);
 
-// A guess, for where NVML does not list the process.
-std::size_t usual_context(const Context& context);
-
 struct Share {
   int gpu;
   std::size_t bytes;

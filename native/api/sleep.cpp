@@ -82,7 +82,7 @@ Exclusion::Exclusion(bool only_if_quiet) {
   if (!exclude_others(kMoving, only_if_quiet ? 0 : kPatience))
     fail(OAKUM_IN_USE, kNoParticularDevice,
          "Cannot sleep while another thread is in the driver. Try again later.");
-  if (driver_is_closed() || (only_if_quiet && take_work_marks())) {
+  if (driver_is_closed() || (only_if_quiet && has_work_marks())) {
     lift(kMoving);
     fail(OAKUM_IN_USE, kNoParticularDevice, "Cannot sleep: the process is at work, or is exiting.");
   }

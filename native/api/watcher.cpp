@@ -13,6 +13,7 @@
 #include "core/clock.hpp"
 #include "core/error.hpp"
 #include "core/notices.hpp"
+#include "neighbours/waiting.hpp"
 
 namespace oakum {
 namespace {
@@ -98,7 +99,7 @@ class Watcher {
   void trim() {
     const unsigned before = trims;
     // A thread that waits for room may hold its allocator's lock.
-    if (!neighbours::is_waiting() && post_event("trim", "idle", kNoParticularDevice, 0, "")) {
+    if (!neighbours::Waiting::any() && post_event("trim", "idle", kNoParticularDevice, 0, "")) {
       for (const double deadline = seconds_now() + kTrimWait; trims == before && seconds_now() < deadline;) {
         pause_for(0.0005);
       }

@@ -1,5 +1,6 @@
 #include "core/process.hpp"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <cstdlib>
@@ -25,6 +26,14 @@ bool driver_is_closed() { return closed; }
 bool forked_from_driver() { return forked; }
 void note_driver_started() { started = true; }
 void close_driver_at_exit() { std::atexit(close_driver); }
+
+bool is_exiting() {
+  static const auto is_finalizing = [] {
+    void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
+    return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
+  }();
+  return driver_is_closed() || (is_finalizing && is_finalizing());
+}
 
 void close_driver() {
   if (closed.exchange(true) || !started) return;

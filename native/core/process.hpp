@@ -11,6 +11,8 @@ namespace oakum {
 
 // Whether a DriverVisit would be refused.
 bool driver_is_closed();
+// Whether the process, or its Python, has begun to exit.
+bool is_exiting();
 // Whether this is a forked child of a process that had started the driver.
 bool forked_from_driver();
 

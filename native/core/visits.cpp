@@ -155,7 +155,17 @@ void lift(Obstacle obstacle) {
 
 bool take_work_marks() {
   bool any = false;
-  for (Visitor* each = first_visitor; each; each = each->next) any |= each->has_worked.exchange(false);
+  for (Visitor* each = first_visitor; each; each = each->next) {
+    if (!each->has_worked.exchange(false)) continue;
+    any = true;
+    if (each->depth > 0) each->note_work();  // Its work may not be queued yet.
+  }
+  return any;
+}
+
+bool has_work_marks() {
+  bool any = false;
+  for (Visitor* each = first_visitor; each; each = each->next) any |= each->has_worked;
   return any;
 }
 

@@ -92,8 +92,9 @@ class Bypass {
 [[nodiscard]] bool exclude_others(Obstacle obstacle, double patience);
 void lift(Obstacle obstacle);
 bool await_other_visitors(double patience);
-// Whether any thread has worked since this was last asked.
+// Whether any thread has worked since the marks were last taken. A call counts until it returns.
 bool take_work_marks();
+bool has_work_marks();
 
 // Set before kAway is. It lifts that, or throws.
 extern std::atomic<void (*)()> end_absence;

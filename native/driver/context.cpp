@@ -62,6 +62,7 @@ cu::Context Context::handle_if_ready() const {
 
 cu::Context Context::handle() {
   if (const cu::Context known = handle_if_ready()) return known;
+  const auto announced = neighbours::announce_context(*this);
   const std::lock_guard lock(mutex_);
   retain();
   return handle_;

@@ -45,6 +45,7 @@ std::optional<Allocation> adopted_at(cu::Address address) {
 }
 
 void forget_context(cu::Context context) {
+  forget_captures(context);
   std::vector<Allocation> gone;
   std::unique_lock lock(registry().mutex);
   std::erase_if(registry().allocations, [&](const auto& entry) {

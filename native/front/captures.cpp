@@ -1,18 +1,29 @@
 // Hooks that tell the pool of every graph capture, which its fences would otherwise spoil.
 #include "api/presence.hpp"
-#include "front/hooks.hpp"
+#include "front/allocations.hpp"
 
 namespace oakum::front {
 namespace {
 
 struct Underway {
   cu::Stream stream;
+  cu::Context context;
   std::thread::id thread;
   Gpu* gpu;
 };
 
 std::mutex underway_mutex;
 std::vector<Underway>& underway = *new std::vector<Underway>;
+
+// Hold the mutex.
+template <typename Test>
+void forget_if(Test has_ended) {
+  captures_under_way -= static_cast<int>(std::erase_if(underway, [&](const Underway& each) {
+    if (!has_ended(each)) return false;
+    each.gpu->captures.stop_expecting(each.thread);
+    return true;
+  }));
+}
 
 cu::Stream per_thread(cu::Stream stream) {
   return stream ? stream : reinterpret_cast<cu::Stream>(cu::kStreamPerThread);
@@ -33,6 +44,8 @@ cu::Result begin_capture(cu::Stream stream, Call call) {
     const std::optional<int> index = is_legacy(stream) ? std::nullopt : gpu_of(stream);
     if (!index) return call();
     Gpu& gpu = Gpu::at(*index);
+    check_primary_context(*index);  // So that its reset is noticed.
+    const cu::Context context = context_of(stream);
     // A pool with no memory has nothing to fence and nothing that a graph could use.
     const bool has_memory = figures_of(*index).peak > 0;
     if (has_memory) {
@@ -46,7 +59,7 @@ cu::Result begin_capture(cu::Stream stream, Call call) {
     if (result != cu::kSuccess) return gpu.captures.stop_expecting(), result;
     if (has_memory) if_possible([&] { gpu.note_capture(stream); });
     const std::lock_guard lock(underway_mutex);
-    underway.push_back({stream, std::this_thread::get_id(), &gpu});
+    underway.push_back({stream, context, std::this_thread::get_id(), &gpu});
     ++captures_under_way;
     return result;
   };
@@ -58,24 +71,36 @@ cu::Result end_capture(cu::Stream stream, Call call) {
   const auto announced = [&] {
     const cu::Result result = call();
     const std::lock_guard lock(underway_mutex);
-    const auto capture = std::ranges::find_if(underway, [&](const Underway& each) {
-      return each.stream == stream && (!is_per_thread(stream) || each.thread == std::this_thread::get_id());
+    forget_if([&](const Underway& each) {
+      if (each.stream != stream || (is_per_thread(stream) && each.thread != std::this_thread::get_id()))
+        return false;
+      // A refused call may or may not have ended it.
+      int status = cu::kCaptureStatusNone;
+      if (result != cu::kSuccess) each.gpu->context.api.StreamIsCapturing(stream, &status);
+      return status == cu::kCaptureStatusNone;
     });
-    if (capture == underway.end()) return result;
-    // A refused call may or may not have ended it.
-    int status = cu::kCaptureStatusNone;
-    if (result != cu::kSuccess) capture->gpu->context.api.StreamIsCapturing(stream, &status);
-    if (status == cu::kCaptureStatusNone) {
-      capture->gpu->captures.stop_expecting(capture->thread);
-      underway.erase(capture);
-      --captures_under_way;
-    }
     return result;
   };
   return hooked(announced, call);
 }
 
 }  // namespace
+
+void forget_captures(cu::Context context) {
+  const std::lock_guard lock(underway_mutex);
+  forget_if([&](const Underway& each) { return each.context == context; });
+}
+
+cu::Result cuStreamDestroy_v2(cu::Stream stream) {
+  const auto call = [&] { return NEXT(cuStreamDestroy_v2)(stream); };
+  const auto noted = [&] {
+    const std::lock_guard lock(underway_mutex);  // First, since a new stream may get the handle at once.
+    const cu::Result result = call();
+    if (result == cu::kSuccess) forget_if([&](const Underway& each) { return each.stream == stream; });
+    return result;
+  };
+  return captures_under_way > 0 ? hooked(noted, call) : call();
+}
 
 cu::Result cuStreamBeginCapture_v2(cu::Stream stream, int mode) {
   return begin_capture(stream, [&] { return NEXT(cuStreamBeginCapture_v2)(stream, mode); });

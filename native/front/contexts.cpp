@@ -23,7 +23,9 @@ cu::Result cuDevicePrimaryCtxRetain(cu::Context* context, cu::Device device) {
   const auto call = [&] { return NEXT(cuDevicePrimaryCtxRetain)(context, device); };
   const auto watched = [&] {
     if (device < 0 || !driver_started() || device >= std::min(start_driver(), kMaxGpus)) return call();
-    const cu::Result result = take_memory(Gpu::at(device).context, 0, call);
+    const Context& ours = Gpu::at(device).context;
+    const auto announced = neighbours::announce_context(ours);
+    const cu::Result result = take_memory(ours, 0, call);
     if (result == cu::kSuccess) join_neighbours(device);
     return result;
   };

@@ -63,6 +63,7 @@ const Hook kHooks[] = {
     hook("cuStreamBeginCapture", cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz),
     hook("cuStreamBeginCaptureToGraph", cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz, 12030),
     hook("cuStreamEndCapture", cuStreamEndCapture, cuStreamEndCapture_ptsz),
+    hook("cuStreamDestroy", cuStreamDestroy_v2),
 };
 
 // A name has other signatures at other versions. So a hook only stands in for the very function that it
@@ -133,8 +134,13 @@ std::optional<int> gpu_of(cu::Context context) {
 
 std::optional<int> gpu_of(cu::Stream stream) {
   if (is_legacy(stream) || is_per_thread(stream)) return current_gpu();
+  const cu::Context context = context_of(stream);
+  return context ? gpu_of(context) : std::nullopt;
+}
+
+cu::Context context_of(cu::Stream stream) {
   cu::Context context = nullptr;
-  return NEXT(cuStreamGetCtx)(stream, &context) == cu::kSuccess ? gpu_of(context) : std::nullopt;
+  return NEXT(cuStreamGetCtx)(stream, &context) == cu::kSuccess ? context : nullptr;
 }
 
 cu::Result cuGetProcAddress(const char* name, void** function, int version, std::uint64_t flags) {

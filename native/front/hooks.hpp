@@ -1,6 +1,8 @@
 // The driver functions that the front takes over, and the way to the real ones.
 #pragma once
 
+#include <algorithm>
+
 #include "api/pools.hpp"
 #include "core/error.hpp"
 #include "neighbours/shortage.hpp"
@@ -11,12 +13,18 @@ using MemoryPool = struct OpaqueMemoryPool*;
 
 void* next_symbol(const char* name);
 
+template <std::size_t kSize>
+struct Name {
+  constexpr Name(const char (&given)[kSize]) { std::copy_n(given, kSize, text); }
+  char text[kSize];
+};
+
+// Found as the front loads. Later, a thread that has the loader's lock may be waiting for this one.
+template <Name kName>
+[[gnu::visibility("hidden")]] inline void* const next_function = next_symbol(kName.text);
+
 // The real driver's function of this exported name.
-#define NEXT(name)                                                                   \
-  ([] {                                                                              \
-    static const auto found = reinterpret_cast<decltype(&name)>(next_symbol(#name)); \
-    return found;                                                                    \
-  }())
+#define NEXT(name) reinterpret_cast<decltype(&name)>(next_function<#name>)
 
 cu::Result explain_failure(const std::exception& error);
 
@@ -49,6 +57,10 @@ cu::Result followed(Call call, Follow follow) {
 std::optional<int> current_gpu();
 std::optional<int> gpu_of(cu::Context context);
 std::optional<int> gpu_of(cu::Stream stream);
+cu::Context context_of(cu::Stream stream);
+
+// Captures end with their context.
+void forget_captures(cu::Context context);
 
 // clang-format off
 extern "C" {
@@ -100,6 +112,7 @@ cu::Result cuStreamBeginCaptureToGraph(cu::Stream, cu::Graph, const void*, const
 cu::Result cuStreamBeginCaptureToGraph_ptsz(cu::Stream, cu::Graph, const void*, const void*, std::size_t, int);
 cu::Result cuStreamEndCapture(cu::Stream, cu::Graph*);
 cu::Result cuStreamEndCapture_ptsz(cu::Stream, cu::Graph*);
+cu::Result cuStreamDestroy_v2(cu::Stream);
 
 // These are only called.
 cu::Result cuCtxGetCurrent(cu::Context*);

@@ -1,8 +1,5 @@
 #include "neighbours/claim.hpp"
 
-#include <poll.h>
-#include <signal.h>
-
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -14,6 +11,7 @@
 #include "core/notices.hpp"
 #include "core/text.hpp"
 #include "driver/nvml.hpp"
+#include "neighbours/waiting.hpp"
 
 namespace oakum::neighbours {
 namespace {
@@ -24,7 +22,7 @@ constexpr double kLook = 0.005, kAsk = 0.05, kMeasure = 0.25;
 
 Identity& own_identity = *new Identity;
 std::atomic<std::uint64_t> own_group{0};  // For use under the pool's lock.
-std::atomic<unsigned> alerts{0}, threads_waiting{0};
+std::atomic<unsigned> alerts{0};
 thread_local int claims_granted;
 
 // Such as "python train.py".
@@ -39,33 +37,17 @@ std::string command_name() {
   return name;
 }
 
-// The program can act on Ctrl-C or SIGTERM only once the wait ends, so they are held back until it pauses.
-class Waiting {
- public:
-  Waiting() {
-    sigset_t held;
-    sigemptyset(&held);
-    sigfillset(&while_paused_);
-    for (const int signal : {SIGINT, SIGTERM}) sigaddset(&held, signal);
-    pthread_sigmask(SIG_BLOCK, &held, &before_);
-    for (const int signal : {SIGINT, SIGTERM}) {
-      if (!sigismember(&before_, signal)) sigdelset(&while_paused_, signal);
-    }
-    ++threads_waiting;
-  }
-  ~Waiting() {
-    --threads_waiting;
-    pthread_sigmask(SIG_SETMASK, &before_, nullptr);
-  }
-
-  bool pause_unless_interrupted(double seconds) const {
-    const timespec time{0, static_cast<long>(seconds * 1e9)};
-    return ppoll(nullptr, 0, &time, &while_paused_) == 0;
-  }
-
- private:
-  sigset_t before_, while_paused_;
-};
+Entry new_claim(const Context& context, Role role) {
+  const Identity own = identity();
+  Entry entry;
+  entry.group = own.group;
+  entry.role = role;
+  entry.state = State::kWaiting;
+  entry.since = seconds_now();
+  entry.card = {context.uuid};
+  entry.name = {own.name};
+  return entry;
+}
 
 // It changes when the card's free memory is likely to have.
 std::size_t fingerprint(const std::vector<Entry>& entries) {
@@ -126,15 +108,8 @@ double patience() {
   }
 }
 
-Claim::Claim(const Context& context, Role role) : gpu_(context.index) {
-  const Identity own = identity();
+Claim::Claim(const Context& context, Role role) : gpu_(context.index), entry_(new_claim(context, role)) {
   entry_.id = listing_.id;
-  entry_.group = own.group;
-  entry_.role = role;
-  entry_.state = State::kWaiting;
-  entry_.since = seconds_now();
-  entry_.card = {context.uuid};
-  entry_.name = {own.name};
 }
 
 Claim::~Claim() { publish(State::kAway); }
@@ -183,7 +158,7 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
     if (decision.verdict == Decision::kGiveWay) return kGaveWay;
     if (decision.verdict == Decision::kHopeless && !waits_for_anybody) return kRefused;
     if (entry_.role == Role::kAllocation && (obstacles & kAway)) return kMoved;
-    if (seconds_now() > deadline) return kRefused;
+    if (seconds_now() > deadline || is_exiting()) return kRefused;
     if (decision.verdict == Decision::kHopeless && !std::exchange(has_said, true)) {
       post_notice("wait", gpu_, bytes,
                   join("Waiting for ", format_size(bytes), " of ", device_name(gpu_), ", which has ",
@@ -218,12 +193,37 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
 
 void Claim::keep_still(std::size_t bytes) {
   entry_.on_host = bytes;
-  publish(State::kTaking);
+  const auto is_no_rival = [&](const Entry& each) {
+    return each.role != Role::kMeasuring || each.state != State::kTaking || each.card != entry_.card ||
+           each.id == entry_.id || is_silent(each, 0, seconds_now());
+  };
+  // One at a time. Of two that see each other, the later steps back.
+  for (;; pause_for(kLook)) {
+    publish(State::kTaking);
+    std::vector<Entry> rivals = read_entries();
+    std::erase_if(rivals, is_no_rival);
+    if (rivals.empty()) break;
+    if (std::ranges::any_of(rivals, [&](const Entry& each) { return is_earlier(each, entry_); }))
+      publish(State::kWaiting);
+  }
   survey(Message::kReport, true);
 }
 
 std::string Claim::describe_holders() const {
   return neighbours::describe_holders(entry_, read_entries(), seconds_now());
+}
+
+std::size_t usual_context(const Context& context) { return std::min(512 * kMiB, context.total / 16); }
+
+std::unique_ptr<Listing> announce_context(const Context& context) {
+  if (claims_granted || context.active()) return nullptr;
+  Entry entry = new_claim(context, Role::kAllocation);
+  entry.state = State::kTaking;
+  entry.on_card = usual_context(context);
+  auto listing = std::make_unique<Listing>(false);
+  listing->publish({entry});
+  expect_claims();
+  return listing;
 }
 
 std::vector<Entry> survey_all() {
@@ -236,8 +236,6 @@ bool has_neighbours(const Context& context) {
     return each.group != own_group && each.card.str() == context.uuid;
   });
 }
-
-bool is_waiting() { return threads_waiting > 0; }
 
 void expect_claims() { ++alerts; }
 

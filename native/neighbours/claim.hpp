@@ -1,6 +1,7 @@
 // A claim on a card's memory: it asks neighbours to make room, and keeps that room for as long as it lives.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include "driver/context.hpp"
@@ -57,13 +58,16 @@ class Claim {
   std::vector<std::uint64_t> asked_, silent_;
 };
 
+// A guess at its size, for where NVML does not tell.
+std::size_t usual_context(const Context& context);
+// Hold it while making a context, which is slow, and which a process may do before any neighbour knows of it.
+// Take it under no lock.
+std::unique_ptr<Listing> announce_context(const Context& context);
+
 // Everybody's entries, made afresh by all who answer soon.
 std::vector<Entry> survey_all();
 // Whether the card has any neighbour. It asks nobody.
 bool has_neighbours(const Context& context);
-
-// Whether a thread of this process is waiting for room.
-bool is_waiting();
 
 // From now on allocations look out for claims, until there are none.
 void expect_claims();

@@ -18,10 +18,6 @@ constexpr double kFresh = 0.5, kSilence = 2;
 constexpr double kSwapsInATurn = 6, kShortestTurn = 0.25, kUsualSwap = 0.8;
 constexpr double kSlowestCopy = kGiB, kUsualCopy = 10.0 * kGiB;
 
-bool is_earlier(const Entry& one, const Entry& other) {
-  return std::pair(one.since, one.id) < std::pair(other.since, other.id);
-}
-
 // Empty if it will leave sooner or later.
 std::string why_it_stays(const Entry& neighbour, const Entry& claim, double now) {
   if (!neighbour.has_idle) return "it has no idle setting";
@@ -55,6 +51,10 @@ std::vector<Entry> choose(std::vector<Entry> due, std::size_t shortfall) {
 }
 
 }  // namespace
+
+bool is_earlier(const Entry& one, const Entry& other) {
+  return std::pair(one.since, one.id) < std::pair(other.since, other.id);
+}
 
 bool is_silent(const Entry& entry, double asked_at, double now) {
   const bool is_copying = entry.state != State::kPresent && entry.state != State::kWaiting;

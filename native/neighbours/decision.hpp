@@ -19,6 +19,8 @@ struct Decision {
   std::vector<Entry> leaving = {};  // Who must be asked to.
 };
 
+bool is_earlier(const Entry& one, const Entry& other);
+
 // Whether it should have written by now, if it was asked to then.
 bool is_silent(const Entry& entry, double asked_at, double now);
 

@@ -11,6 +11,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -30,6 +31,16 @@ import sys
 from support import driver
 driver.use(int(sys.argv[1])), driver.allocate(driver.free_memory()), print(0, flush=True), sys.stdin.read()
 """
+
+
+def claims():
+    return [each for each in _native.survey_neighbours() if each.state.name in ("waiting", "taking")]
+
+
+def stays():
+    began = time.monotonic()
+    wait_until(lambda: _native.is_away() or _native.survey_neighbours()[0].quiet_since > began + 0.3)
+    return not _native.is_away()
 
 
 def away(**options):
@@ -189,11 +200,6 @@ def test_queued_work_and_a_capture_are_not_quiet():
     oakum.install(idle=0.05)
     address, stream = marked(foreign(), SIZE, b"----"), driver.create_stream()
 
-    def stays():
-        began = time.monotonic()
-        wait_until(lambda: _native.is_away() or _native.survey_neighbours()[0].quiet_since > began + 0.3)
-        return not _native.is_away()
-
     with simulator.hold(stream):
         driver.fill(address, ord("q"), 2, stream)
         assert stays()
@@ -205,6 +211,38 @@ def test_queued_work_and_a_capture_are_not_quiet():
     wait_until(_native.is_away)
     graph.launch()
     assert driver.read(address, 4) == b"qqqq"
+
+
+@isolated
+def test_work_that_is_queued_just_as_it_leaves_is_not_forgotten():
+    gates = []
+
+    def queue_work(note_trimmed=_native.note_trimmed):
+        if not gates:
+            driver.use()
+            gates.append(simulator.hold(stream))
+            driver.fill(address, ord("q"), 4, stream)
+        note_trimmed()
+
+    oakum.install()
+    address, stream = marked(foreign(), SIZE, b"----"), driver.create_stream()
+    _native.note_trimmed = queue_work  # It runs after the watcher's last look, and before it leaves.
+    oakum.install(idle=0.05)
+    wait_until(lambda: gates)
+    with gates[0]:
+        assert (stays(), simulator.waiters()) == (True, 0)
+    wait_until(_native.is_away)
+    assert driver.read(address, 4) == b"qqqq"
+
+
+@pytest.mark.parametrize("ending", ["cuStreamDestroy_v2", "cuDevicePrimaryCtxReset_v2"])
+@isolated
+def test_a_capture_that_ends_with_its_stream_no_longer_keeps_it(ending):
+    oakum.install()
+    driver.use()
+    driver.call("cuStreamBeginCapture_v2", stream := driver.create_stream(), driver.GLOBAL)
+    driver.call(ending, stream if "Stream" in ending else 0)
+    away()
 
 
 @isolated
@@ -387,6 +425,68 @@ def test_it_ends_while_away_with_the_card_full(ending):
             assert program.process.wait(20) == -number
 
 
+@pytest.mark.parametrize("ending", ["exit", "SIGINT"])
+@isolated(env={"OAKUM_WAIT": "10 min"})
+def test_it_ends_while_another_thread_waits_for_room(ending):
+    code = """
+import os, sys, threading
+from support import driver
+class Model:
+    def read(self, refusal=driver.refusal):
+        refusal("cuMemcpyDtoH_v2", ..., self.address, 4)
+    __del__ = read
+driver.use()
+model = Model()
+model.address = driver.allocate(100 << 20)
+print(0, flush=True), input()
+threading.Thread(target=driver.free_memory, daemon=True).start()
+if sys.stdin.readline():
+    model.read()
+"""
+
+    def holds_back_sigint():
+        with open(f"/proc/{program.pid}/status") as status:
+            mask = next(line for line in status if line.startswith("SigBlk")).split()[1]
+        return int(mask, 16) != 0
+
+    with contextlib.ExitStack() as stack:
+        program = Program(stack, *RUN, "--idle=0.02", "--", sys.executable, "-c", code)
+        program.receive(), program.await_state("away")
+        stack.enter_context(filled())
+        program.send(), wait_until(claims)
+        if ending == "exit":
+            assert program.finish() == 0
+        else:
+            program.send(), wait_until(holds_back_sigint)
+            program.process.send_signal(signal.SIGINT)
+            assert program.process.wait(20) == -signal.SIGINT
+
+
+@isolated
+def test_a_return_needs_nothing_of_a_loader_that_is_waiting_for_it(tmp_path):
+    source = """
+int cuMemGetInfo_v2(long*, long*), write(int, const char*, long);
+__attribute__((constructor)) void start() { long size; write(PIPE, "", 1); cuMemGetInfo_v2(&size, &size); }
+"""
+    reader, writer = os.pipe()
+    flags = [f"-DPIPE={writer}", "-w", f"-L{simulator_folder()}", "-l:libcuda.so.1"]
+    library = tmp_path / "library.so"
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-xc", "-", *flags, "-o", library], input=source.encode(), check=True
+    )
+    quietly(), oakum.install()
+    waker = ThreadPoolExecutor(1)
+    waker.submit(driver.use).result()  # The simulator needs the loader for a thread's first call.
+    doomed, dlopen = away(), ctypes.CDLL(None).dlopen
+    driver.free(doomed)
+    with filled():
+        woken = waker.submit(oakum.wake)
+        wait_until(claims)
+        loaded = start(dlopen, bytes(library), os.RTLD_NOW)
+        os.read(reader, 1)
+    assert (woken.result(30), loaded.result(30) != 0, simulator.live("bytes")) == (SIZE, True, 0)
+
+
 @isolated
 def test_a_destructor_at_exit_gets_its_data_if_there_is_room_and_never_waits_for_it():
     code = """
@@ -531,8 +631,7 @@ def test_a_card_that_fills_while_another_is_waited_for_is_waited_for_again(first
         return program
 
     def is_waiting_for(index):
-        claims = [each for each in _native.survey_neighbours() if each.state.name == "waiting"]
-        return [each.card for each in claims] == [_native.card_of(index)]
+        return [each.card for each in claims() if each.state.name == "waiting"] == [_native.card_of(index)]
 
     quietly()
     oakum.install()
@@ -545,5 +644,7 @@ def test_a_card_that_fills_while_another_is_waited_for_is_waited_for_again(first
         other = fill(1 - first)
         one.finish()
         wait_until(lambda: is_waiting_for(1 - first) or woken.done())
+        # With a later card in hand, it could deadlock with a process that claims them in order.
+        wait_until(lambda: all(each.card <= _native.card_of(1 - first) for each in claims()))
         other.finish()
         assert (woken.result(30), driver.read(address, 4)) == (2 * SIZE, b"kept")

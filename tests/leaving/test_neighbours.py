@@ -24,6 +24,7 @@ from support import driver, isolated
 from support.driver import wait_until
 
 OUT_OF_MEMORY = 2
+USUAL_CONTEXT = 16  # MiB, on a card of 256.
 
 
 def settled(stack, size, *flags):
@@ -151,6 +152,48 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
             wait_until(lambda: any(each.state.name == "waiting" for each in _native.survey_neighbours()))
             driver.allocate(200 * MIB)
         assert other.receive() == OUT_OF_MEMORY
+
+
+@isolated
+def test_it_is_kept_from_a_new_programs_context_too():
+    oakum.install()
+    driver.use()
+    driver.allocate(MIB)
+    oakum.sleep(context=True)
+    with contextlib.ExitStack() as stack:
+        with _native.Arrival(0, 240 * MIB, follows=False):
+            (new := holder(stack)).send("take 1")
+            wait_until(lambda: any(each.state.name == "waiting" for each in _native.survey_neighbours()))
+        assert new.receive() == 0
+
+
+@pytest.mark.parametrize("adopt", [False, True])
+@isolated(driver="wsl")
+def test_those_that_leave_at_once_do_not_take_each_others_memory_for_their_own(adopt):
+    code = f"""
+import sys, oakum
+from support import driver
+oakum.install(adopt={adopt}), driver.use(), driver.allocate(60 << 20), print(0, flush=True)
+for line in sys.stdin:
+    print(oakum.wake() if "wake" in line else oakum.sleep(context=True).parked >> 20, flush=True)
+"""
+    with contextlib.ExitStack() as stack:
+        programs, sizes = [Program(stack, sys.executable, "-c", code) for _ in range(3)], []
+        assert [program.receive() for program in programs] == [0, 0, 0]
+        for _ in range(30):
+            for program in programs:
+                program.send("leave")
+            sizes += [program.receive() for program in programs]
+            assert 60 <= min(sizes) <= max(sizes) <= 60 + USUAL_CONTEXT
+            assert all(program.ask("wake") for program in programs)
+
+
+@isolated(driver="wsl", gpus=2)
+def test_a_context_that_seems_to_free_nothing_still_claims_its_room():
+    oakum.install()
+    driver.use(0), driver.use(1)
+    with filled(leave=100 * MIB):
+        assert oakum.sleep(context=True).parked == USUAL_CONTEXT * MIB
 
 
 @isolated

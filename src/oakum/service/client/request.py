@@ -107,7 +107,7 @@ class Request:
     """The identity of the service that it was last sent to."""
     is_patient = False
     """It is sent again if the queue was full."""
-    is_withdrawn = kills = False
+    is_withdrawn = is_deferred = kills = False
     was_held = False
     """The reader has sent it, so only the reader can cancel it without overtaking it."""
     receipt: "threading.Lock | None" = None

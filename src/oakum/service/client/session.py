@@ -74,8 +74,8 @@ class Session:
         self._opened: weakref.WeakSet[Connection] = weakref.WeakSet()
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
-        self.deferred: deque[Request] = deque()
-        """Requests that are to leave in one packet. Any other takes them along, unless it is urgent."""
+        self.deferred: dict[Request, int] = {}
+        """Requests that are to leave in one packet, and their threads, whose next request takes them."""
         self.streams: dict[StreamRequest, None] = {}
         self.undelivered: dict[Request, None] = {}
         self.refusal: str | None = None
@@ -189,43 +189,50 @@ class Session:
         return connection
 
     def send(self, request: Request, connection: Connection | None) -> None:
-        if self.deferred and request.priority <= 0:
+        if self.deferred:
             self.send_deferred()
         if self._enter(request, connection):
             self.post(connection, request.message, request.files)  # type: ignore[arg-type]
 
     def defer(self, request: Request) -> None:
         """Call ``send_deferred`` soon."""
-        self.deferred.append(request)
+        request.is_deferred, self.deferred[request] = True, threading.get_ident()
         if len(self.deferred) >= _MOST_DEFERRED or size_of(request.message.parcel) > _LARGEST_DEFERRED:
             self.send_deferred()
 
     def send_deferred(self) -> None:
-        connection, size = self.connection, 0
-        requests: list[Request] = []
-        with contextlib.suppress(IndexError):
-            while True:
-                request = self.deferred.popleft()
-                if request.is_withdrawn or not self._enter(request, connection):
-                    continue
-                # Withdrawn just now, before it had a connection, so its block may be free already.
-                if connection and request.is_withdrawn and connection.requests.pop(request.message.id, None):
-                    request.connection = None
+        """Only the reader sends other threads' requests, since no signal breaks into it."""
+        me = threading.get_ident()
+        own = [request for request, thread in self.deferred.copy().items() if me in (thread, self.reader)]
+        try:
+            taken = [request for request in own if self.deferred.pop(request, None)]
+            self._post_together([request for request in taken if not request.is_withdrawn])
+            for request in taken:
+                request.is_deferred = False
+                if request.is_withdrawn:
                     self.withdraw(request)
-                else:
-                    if (size := size + (own := _size_of(request.message))) > LARGEST_PACKET:
-                        self._post_together(connection, requests)
-                        requests, size = [], own
-                    requests.append(request)
-        self._post_together(connection, requests)
+        except BaseException:  # It is not known which have left.
+            problem = Problem("Unavailable", f"The request to {self.name} was interrupted as it was sent.")
+            for request in own:
+                self.deferred.pop(request, None)
+                is_awaited, request.is_deferred = not request.is_withdrawn, False
+                self.withdraw(request)
+                if is_awaited and request.outcome is None:
+                    request.finish(Outcome(Failed(0, None, problem, False), self))
+            raise
 
-    def _post_together(self, connection: Connection | None, requests: list[Request]) -> None:
-        if connection is not None and requests:
-            files = next(filter(None, (request.files for request in requests)), ())
-            self.post(connection, Submits([request.message for request in requests]), files)
-            for request in requests:
-                if request.is_withdrawn:  # By another thread, whose message may have come first.
-                    self.withdraw(request)
+    def _post_together(self, requests: list[Request]) -> None:
+        connection, size = self.connection, 0
+        packets: list[list[Request]] = [[]]
+        for request in requests:
+            if self._enter(request, connection):
+                if (size := size + (own := _size_of(request.message))) > LARGEST_PACKET:
+                    packets.append([])
+                    size = own
+                packets[-1].append(request)
+        for packet in filter(None, packets):
+            files = next(filter(None, (request.files for request in packet)), ())
+            self.post(connection, Submits([request.message for request in packet]), files)  # type: ignore[arg-type]
 
     def _enter(self, request: Request, connection: Connection | None) -> bool:
         """Returns whether it is now for the caller to post."""
@@ -281,6 +288,8 @@ class Session:
         """Drops it if it has not started. Otherwise it finishes unheard, or its worker is killed."""
         request.kills, request.is_withdrawn = request.kills or kills, True
         self.streams.pop(request, None)  # type: ignore[call-overload]
+        if request.is_deferred:  # Its sender withdraws it, so that the cancel cannot come first.
+            return
         connection = request.connection
         if connection is not None and (not request.was_held or threading.get_ident() == self.reader):
             self.post(connection, Cancel(request.message.id, request.kills))

@@ -123,6 +123,7 @@ void bind_neighbours(nb::module_& module) {
   module.def("card_of", [](int index) { return without_gil([&] { return Gpu::at(index).context.uuid; }); });
   module.def("free_on_card",
              [](const std::string& card) { return without_gil([&] { return free_on_card(card); }); });
+  module.def("patience", patience);
   module.def("idle_setting", idle_setting);
   module.def("set_idle", [](double seconds) { set_idle(seconds), nudge_watcher(); });
   module.def("note_trimmed", note_trimmed);

@@ -319,6 +319,9 @@ def idle_setting() -> float | None: ...
 def set_idle(seconds: float, /) -> None:
     """With infinity the process leaves only for a neighbour."""
 
+def patience() -> float:
+    """How long a call waits for room."""
+
 def note_trimmed() -> None:
     """Answers a "trim" notice."""
 

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import threading
+import time
 
 import pytest
 
@@ -13,7 +14,7 @@ from leaving.common import MIB, filled, free_memory, on_the_card
 from oakum import _native
 from recovery.common import raises, start
 from service.common import kinds, pids, quietly, tidy
-from service.models import gpu_array
+from service.models import Gate, gpu_array
 from support import driver, isolated
 from support.driver import wait_until
 
@@ -181,6 +182,62 @@ def test_a_service_with_an_open_stream_stays():
             items.close()
             other.restart()
             assert other()[1] == 1
+
+
+@pytest.mark.parametrize("standby", [0, 1])
+@isolated(env={"OAKUM_WAIT": "1"})
+@tidy
+def test_a_long_request_holds_up_no_others_once_the_neighbour_has_given_up(standby):
+    events = quietly()
+
+    def load(device):
+        count, stop = counter(MIB, 200 * MIB)(device), threading.Event()
+        return lambda order: {"job": lambda: stop.wait(60), "stop": stop.set, "count": count}[order]()
+
+    with oakum.Service(load, idle="needed", concurrency=4, standby=standby) as service:
+        service.wait_ready()
+        pid, _, mark = service("count")
+        job = service.submit("job")
+        wait_until(job.running)
+        with raises(oakum.OutOfMemory):
+            oakum.allocate(100 * MIB)
+        wait_until(lambda: ("sleep", "neighbour") in kinds(events))
+        assert service.submit("count").result(20) == (pid, 2, mark)
+        with raises(oakum.OutOfMemory, "it is running a long request"):
+            oakum.allocate(100 * MIB)
+        service("stop")
+        assert job.result(20)
+        wait_until(lambda: not start(lambda: oakum.allocate(100 * MIB).free()).exception(30))
+        oakum.empty_cache()
+        assert service("count") == (pid, 3, mark)
+
+
+@isolated
+@tidy
+def test_wait_ready_is_not_undone_by_a_neighbour_while_a_standby_loads(tmp_path):
+    events, gate = quietly(), Gate(tmp_path)
+
+    def load(device):
+        kept = oakum.allocate(60 * MIB)
+        try:
+            (tmp_path / "first").mkdir()
+        except FileExistsError:
+            gate.hold()
+        return lambda: kept.size
+
+    def claims():
+        return [each.since for each in _native.survey_neighbours() if each.state.name == "waiting"]
+
+    with oakum.Service(load, idle="needed", standby=1) as service:
+        ready = start(service.wait_ready)
+        gate.await_arrivals()
+        wait_until(lambda: any(each.role == "active" for each in service.health().workers))
+        taken = start(oakum.allocate, 200 * MIB)
+        wait_until(lambda: taken.done() or any(time.monotonic() > since + 1 for since in claims()))
+        assert ("sleep", "neighbour") not in kinds(events)
+        gate.open()
+        assert (ready.result(30), taken.result(30).size) == (service, 200 * MIB)
+    taken.result().free(), oakum.empty_cache()
 
 
 @pytest.mark.parametrize("standby", [0, 1])

@@ -35,7 +35,7 @@ class World:
 
     def __init__(self, plan, devices=("cuda:0",)):
         self.plan, self.now = plan, 100.0
-        self.scheduler = Scheduler(plan, devices, "first")
+        self.scheduler = Scheduler(plan, devices, "first", patience=2)
         self.ids = itertools.count(1)
         self.requests, self.outcomes = [], {}
         self.waiters = {}

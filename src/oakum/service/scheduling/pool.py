@@ -18,7 +18,7 @@ from oakum.service.scheduling.actions import (
     Vacate,
 )
 from oakum.service.scheduling.budget import Budget
-from oakum.service.scheduling.state import Notice, Standing, State, Worker
+from oakum.service.scheduling.state import Notice, Request, Standing, State, Worker
 
 LOAD_ATTEMPTS = 3
 #: For a worker that has nothing left to do but exit.
@@ -63,6 +63,9 @@ class Pool:
         self._start_at = self._retry_at = self._ready_at = self._grace = 0.0
         self._is_outage_reported = self._is_vacating = self._must_park = False
         self._sleeps_for, self._arrived_at = "idle", 0.0
+        self._stay_at = math.inf
+        self._overlong: set[Request] = set()
+        """Those that have kept it from leaving for as long as a neighbour waits."""
 
     def having(self, *states: State) -> list[Worker]:
         return [worker for worker in self.workers if worker.state in states]
@@ -106,6 +109,8 @@ class Pool:
         elif not self.is_awake:
             state = "away"
         obstacle = "it has a stream open" if any(map(_streams, busy)) else ""
+        if any(not self._overlong.isdisjoint(worker.requests) for worker in busy):
+            obstacle = obstacle or "it is running a long request"
         return Standing(state, self._arrived_at, now if busy else max(self.used_at, self._ready_at), obstacle)
 
     # What happens to it
@@ -124,7 +129,7 @@ class Pool:
         """
         self._sleeps_for = keeps_for or self._sleeps_for
         self.is_awake, self._is_outage_reported = False, False
-        self._is_vacating = True
+        self._is_vacating, self._stay_at = True, math.inf
         self._must_park = parks and bool(self.having(State.active, State.standby, State.draining))
         self.forget_failures()
         if not keeps_for:
@@ -133,6 +138,29 @@ class Pool:
             is_fit = worker.has_loaded and not (worker.is_stale or worker.limit_passed)
             worker.is_kept = is_fit and bool(keeps_for) and self.device != CPU
             self.retire(worker, now)
+
+    def make_room(self, now: float, patience: float) -> None:
+        """It sleeps for a neighbour, who waits for so long."""
+        self.sleep(now, keeps_for="neighbour")
+        self._stay_at = now + patience
+
+    def stay_if_overdue(self, now: float) -> float:
+        """New requests must not wait behind a long one for a neighbour that has given up."""
+        draining = self.having(State.draining)
+        if not (self._is_vacating and draining):
+            self._overlong.intersection_update(each for worker in self.workers for each in worker.requests)
+            return math.inf
+        if now < self._stay_at:
+            return self._stay_at
+        self._overlong = {request for worker in draining for request in worker.requests}
+        for worker in draining:
+            if worker.is_kept:
+                worker.is_kept = False
+                self._move(worker, State.active, now)
+        self.wake()
+        self._is_vacating = self._must_park = False
+        self.is_starting = not self.serving
+        return math.inf
 
     def _keep_none(self, now: float) -> None:
         for worker in self.workers:
@@ -335,15 +363,16 @@ class Pool:
 
     def _bring_back(self, now: float) -> bool:
         """One returns first, and makes room for all. True while new workers must wait for that."""
-        away = self.having(State.away)
-        if self.having(State.leaving) or (self.is_starting and away and self.having(State.loading)):
+        away = sorted(self.having(State.away), key=lambda each: -each.used_at)  # The warmest will serve.
+        is_making_room = any(away or each.has_loaded for each in self.having(State.loading))
+        if self.having(State.leaving) or (self.is_starting and is_making_room):
             return True
         for worker in away[:1] if self.is_starting else away:
             self._move(worker, State.loading, now)
             worker.is_accounted_for = worker.has_released = False
             others = sum(each.size_away for each in away[1:]) if self.is_starting else None
             self._out.append(Return(worker, others))
-        return bool(self.having(State.away))
+        return self.is_starting and bool(away)
 
     def _start_workers(self, now: float) -> float:
         loading = self.having(State.loading)

@@ -21,8 +21,15 @@ class Scheduler:
     """Each event appends to ``actions``. Call ``tick`` once ``due`` has come, and twice a second anyway."""
 
     def __init__(
-        self, plan: Plan, devices: tuple[str, ...], source: Any, number: int = 1, first_serial: int = 1
+        self,
+        plan: Plan,
+        devices: tuple[str, ...],
+        source: Any,
+        patience: float,
+        number: int = 1,
+        first_serial: int = 1,
     ) -> None:
+        """``patience`` is how long a neighbour waits for room."""
         self.actions: list[Action] = []
         self.versions = Versions(source, number, plan, devices, self.actions)
         self.dispatcher = Dispatcher(plan, self.versions, self.actions)
@@ -30,7 +37,7 @@ class Scheduler:
         self.is_closing = False
         self.changes = 0
         """It goes up whenever anything but the flow of requests may have changed."""
-        self._plan = plan
+        self._plan, self._patience = plan, patience
         self._due = -math.inf
         self._verdicts = Verdicts(plan, self.versions, self.dispatcher, self.actions)
         self._closed = Problem("Unavailable", f"{plan.name} has been closed.")
@@ -60,7 +67,7 @@ class Scheduler:
 
     def standing(self, device: str, now: float) -> Standing:
         standing = self.versions.current.pools[device].standing(now)
-        return standing._replace(state="arriving") if self.versions.next else standing
+        return standing._replace(state="arriving") if self.versions.is_arriving(device) else standing
 
     # From neighbours
 
@@ -69,7 +76,7 @@ class Scheduler:
         standing = self.standing(device, now)
         if self._plan.idle and standing.state == "present" and not (standing.obstacle or self.is_closing):
             self.actions.append(Emit("sleep", device, "neighbour", {"neighbour": neighbour}))
-            self.versions.current.pools[device].sleep(now, keeps_for="neighbour")
+            self.versions.current.pools[device].make_room(now, self._patience)
             self._settle(now)
 
     # From clients
@@ -186,7 +193,7 @@ class Scheduler:
         pool.write_off(worker, now)
         worker.is_accounted_for, worker.kill_at = True, min(worker.kill_at, now + _HURRIED_SECONDS)
         if was_loading and pool.is_starting and pool.is_awake:
-            pool.sleep(now, keeps_for="neighbour")
+            pool.make_room(now, self._patience)
             pool.is_awake = True
         self._settle(now)
 

@@ -59,6 +59,11 @@ class Versions:
         if not self.is_stopped and (not self.is_making_way or self.current.pools[device].is_fallback):
             self.current.pools[device].wake()
 
+    def is_arriving(self, device: str) -> bool:
+        """Whether somebody is waiting for loads, which leaving the device would undo."""
+        is_loading = bool(self.current.pools[device].having(State.loading))
+        return self.next is not None or (is_loading and bool(self._awaiting_ready))
+
     def await_ready(self, waiter: _Waiter, now: float, *, restarts: bool) -> None:
         self._awaiting_ready.append(waiter)
         for pool in self.current.pools.values() if restarts else ():
@@ -136,6 +141,8 @@ class Versions:
                 is_current = version is self.current and not self.is_stopped
                 may_start = is_current or (version is self.next and not self._is_in_the_way(device))
                 may_sleep = is_current and not self._awaiting_ready
+                if is_current and not self.is_making_way:
+                    due = min(due, pool.stay_if_overdue(now))
                 due = min(due, pool.tend(now, may_start=may_start, may_sleep=may_sleep))
         if self.next and (trouble := next(filter(None, (pool.trouble for pool in self.next.primary)), None)):
             self.next_failed(trouble, now, lacked_room=False)

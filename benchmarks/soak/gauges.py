@@ -46,7 +46,7 @@ class Gauges:
         reading = dict.fromkeys(tolerances(), 0)
         reading["gpu_memory"] = self._free_at_first - self._free()
         reading["pool_memory"] = sum(pool.used + pool.cached for pool in pools)
-        shared = {}
+        shared, held, in_use = {}, [], set()
         for process in [psutil.Process(), *descendants()]:
             with contextlib.suppress(psutil.Error, OSError):  # It has just ended.
                 # It comes and goes by the clock, and so does its supervisor's socket to it.
@@ -58,7 +58,13 @@ class Gauges:
                 reading["host_memory"] += memory.rss - memory.shared
                 reading["descriptors"] += process.num_fds()
                 reading["threads"] += process.num_threads()
-                shared |= _memory_files(process.pid)
+                sizes, arenas = _memory_files(process.pid)
+                shared |= sizes
+                held += arenas
+                if arenas and process.name() == "oakum-worker":
+                    in_use.add(min(arenas))
+        # A worker opens its one arena at its first large result. Only one that outlives it is a leak.
+        reading["descriptors"] -= sum(arena in in_use for arena in held)
         return reading | {"shared_memory": sum(shared.values())}
 
     def _free(self):
@@ -100,10 +106,13 @@ def summarize(readings):
 
 
 def _memory_files(pid):
-    sizes = {}
+    """The size of each by inode, and those of them that are arenas for results."""
+    sizes, arenas = {}, set()
     for path in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(OSError):
-            if "memfd:" in os.readlink(path):
+            if "memfd:" in (name := os.readlink(path)):
                 status = path.stat()
                 sizes[status.st_ino] = status.st_blocks * 512
-    return sizes
+                if "memfd:oakum-results" in name:
+                    arenas.add(status.st_ino)
+    return sizes, arenas

@@ -81,12 +81,17 @@ std::map<int, Claim> keep_unlisted_cards_still(const std::vector<int>& gpus) {
 }
 
 // Returns the obstacle, if there is one.
-std::string checkpoint(const std::vector<int>& gpus, const std::map<int, Claim>& measuring) {
+std::string checkpoint(const std::vector<int>& gpus, std::map<int, Claim>& measuring) {
   std::vector<Reading> before;
   std::size_t needed_on_host = kHostReserve;
   for (const int gpu : gpus) {
     const Context& context = Gpu::at(gpu).context;
-    const auto listed = measuring.contains(gpu) ? std::nullopt : own_on_card(context.uuid);
+    std::optional<std::size_t> listed;
+    if (measuring.contains(gpu)) {
+      measuring.at(gpu).keep_still(counted_on(gpu));  // Parking may have outlasted the claim.
+    } else {
+      listed = own_on_card(context.uuid);
+    }
     const std::optional<std::size_t> free = free_on_card(context.uuid);
     if (!free) return "NVML does not tell the card's free memory, so a return could not be sure of its room";
     const Reading& reading = before.emplace_back(*free, counted_on(gpu), listed);
@@ -223,7 +228,7 @@ Departed leave_card(const Departure& departure) {
   });
   try {
     // Before parking, which would otherwise spoil the figures of a neighbour that is leaving too.
-    const auto measuring = keep_unlisted_cards_still(departed.obstacle.empty() ? gpus : std::vector<int>());
+    auto measuring = keep_unlisted_cards_still(departed.obstacle.empty() ? gpus : std::vector<int>());
     // Without the gate nothing would wake it, and only the program knows that it is safe to sleep.
     for (const int gpu : gpus) {
       departed.on_host += gate::is_complete() || !departure.only_if_quiet ? park(gpu).parked : 0;

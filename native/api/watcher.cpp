@@ -129,7 +129,6 @@ void start_watcher() {
     post_notice("no_neighbours", kNoParticularDevice, 0,
                 join("This process has no neighbours: ", problem, "."));
   neighbours::read_entries();  // So that the files of killed processes do not pile up.
-  neighbours::expect_claims();
   std::atexit([] { Presence::own().listing.withdraw(); });
 
   // Signals are for the program's own threads.
@@ -154,6 +153,7 @@ void join_neighbours(int gpu) {
   static std::atomic<bool> has_joined[kMaxGpus];
   if (has_joined[gpu].load(std::memory_order_relaxed) || has_joined[gpu].exchange(true)) return;
   Presence::own().publish(false);
+  neighbours::expect_claims();
   if (!is_started.exchange(true)) start_watcher();
 }
 

@@ -14,6 +14,12 @@ constexpr double kLongestExitWait = 2;
 
 std::atomic<bool> started{false}, closed{false}, forked{false};
 
+// Found now, since a thread that waits for room may be keeping the loader's lock from us.
+const auto is_finalizing = [] {
+  void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
+  return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
+}();
+
 const int fork_handlers = pthread_atfork([] { registry_mutex().lock(); }, [] { registry_mutex().unlock(); },
                                          [] {
                                            new (&registry_mutex()) std::recursive_mutex;
@@ -27,13 +33,7 @@ bool forked_from_driver() { return forked; }
 void note_driver_started() { started = true; }
 void close_driver_at_exit() { std::atexit(close_driver); }
 
-bool is_exiting() {
-  static const auto is_finalizing = [] {
-    void* const found = dlsym(RTLD_DEFAULT, "Py_IsFinalizing");
-    return reinterpret_cast<int (*)()>(found ? found : dlsym(RTLD_DEFAULT, "_Py_IsFinalizing"));
-  }();
-  return driver_is_closed() || (is_finalizing && is_finalizing());
-}
+bool is_exiting() { return driver_is_closed() || (is_finalizing && is_finalizing()); }
 
 void close_driver() {
   if (closed.exchange(true) || !started) return;

@@ -134,9 +134,9 @@ Decision Claim::confirm() {
   return decision;
 }
 
-void Claim::ask_to_leave(const std::vector<Entry>& neighbours) {
+void Claim::ask_to_leave(const std::vector<Entry>& neighbours, double deadline) {
   for (const Entry& each : neighbours) {
-    send(each.id, {Message::kLeave, entry_.name});
+    send(each.id, {Message::kLeave, entry_.name, deadline});
     if (std::ranges::count(asked_, each.id)) continue;
     asked_.push_back(each.id);
     post_event("make_room", "neighbour", gpu_, each.on_card,
@@ -167,7 +167,8 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
     if (!decision.leaving.empty() && !std::exchange(has_trimmed_, true)) {
       survey(Message::kTrim, true);
     } else {
-      if (!decision.leaving.empty() && std::exchange(may_ask, false)) ask_to_leave(decision.leaving);
+      if (!decision.leaving.empty() && std::exchange(may_ask, false))
+        ask_to_leave(decision.leaving, deadline);
       if (!waiting.pause_unless_interrupted(decision.verdict == Decision::kHopeless ? kAsk : kLook))
         return kRefused;
     }
@@ -217,7 +218,7 @@ std::size_t usual_context(const Context& context) { return std::min(512 * kMiB, 
 
 std::unique_ptr<Listing> announce_context(const Context& context) {
   if (claims_granted || context.active()) return nullptr;
-  Entry entry = new_claim(context, Role::kAllocation);
+  Entry entry = new_claim(context, Role::kStarting);
   entry.state = State::kTaking;
   entry.on_card = usual_context(context);
   auto listing = std::make_unique<Listing>(false);
@@ -245,6 +246,7 @@ bool is_claimed(const Context& context, std::size_t bytes) {
   std::size_t claimed = 0;
   bool any = false;
   for (const Entry& each : read_entries()) {
+    if (each.role == Role::kStarting) continue;
     any |= each.is_claim();
     if (each.state != State::kTaking || each.card.str() != context.uuid) continue;
     if (each.role == Role::kMeasuring && !is_silent(each, 0, seconds_now())) return true;

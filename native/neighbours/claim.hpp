@@ -48,7 +48,7 @@ class Claim {
   void publish(State state);
   std::vector<Entry> survey(Message::Verb verb, bool waits);
   Decision confirm();
-  void ask_to_leave(const std::vector<Entry>& neighbours);
+  void ask_to_leave(const std::vector<Entry>& neighbours, double deadline);
 
   const int gpu_;
   Listing listing_{false};

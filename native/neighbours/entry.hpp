@@ -26,6 +26,7 @@ enum class Role : std::uint32_t {
   kAllocation,
   kReturn,
   kMeasuring,  // A process learns its size from what its leaving frees, so nobody may take any meanwhile.
+  kStarting,   // A context is being made. Its size is a guess, so only other claims heed it.
 };
 
 enum class State : std::uint32_t {
@@ -64,6 +65,7 @@ struct Message {
 
   Verb verb = kReport;
   Text<64> sender;
+  double deadline = 0;  // When the sender stops waiting.
 };
 
 }  // namespace oakum::neighbours

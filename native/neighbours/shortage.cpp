@@ -25,14 +25,23 @@ Retries::State& Retries::state() {
   return own;
 }
 
-void note_shortage(const Context& context, std::size_t bytes) {
+void note_shortage(const Context& context, std::size_t bytes, bool is_claimed) {
   if (Retries::State& own = Retries::state(); own.is_retrying)
-    own = {true, &context, bytes, false, own.has_asked};
+    own = {true, &context, bytes, false, own.has_asked, is_claimed};
 }
 
 void forget_shortage() { Retries::state().context = nullptr; }
 
 void insist() { Retries::state().insists = true; }
+
+// Once a neighbour's claim has ended, only the driver knows whether what is left is enough.
+bool Retries::is_worth_retrying() {
+  const State noted = own_;
+  if (ask()) return true;
+  if (!noted.is_claimed || is_kept_for_another(*noted.context, noted.bytes)) return false;
+  if (asking_) asking_->claim.reset();
+  return true;
+}
 
 bool Retries::ask() {
   const Context& context = *std::exchange(own_.context, nullptr);

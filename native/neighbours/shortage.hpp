@@ -16,19 +16,23 @@ namespace oakum {
 inline constexpr std::size_t kMostUnseen = kGiB;
 
 // 0 bytes is an amount that only the driver knows, such as a context's.
-void note_shortage(const Context& context, std::size_t bytes);
+// If it `is_claimed`, the driver has not been asked.
+void note_shortage(const Context& context, std::size_t bytes, bool is_claimed = false);
 void forget_shortage();
 // The shortage that has been noted is to be waited out, even if no neighbour can help.
 void insist();
 
+inline bool is_kept_for_another(const Context& context, std::size_t bytes) {
+  return neighbours::is_claimed(context, bytes ? bytes : std::min(kMostUnseen, context.total / 4)) &&
+         (bytes || !context.active());
+}
+
 // Makes a driver call that takes memory, unless a neighbour is taking that room.
 template <typename Call>
 cu::Result take_memory(const Context& context, std::size_t bytes, Call call) {
-  const bool is_claimed =
-      neighbours::is_claimed(context, bytes ? bytes : std::min(kMostUnseen, context.total / 4)) &&
-      (bytes || !context.active());
+  const bool is_claimed = is_kept_for_another(context, bytes);
   const cu::Result result = is_claimed ? cu::kOutOfMemory : call();
-  if (result == cu::kOutOfMemory) note_shortage(context, bytes);
+  if (result == cu::kOutOfMemory) note_shortage(context, bytes, is_claimed);
   return result;
 }
 
@@ -42,7 +46,7 @@ class Retries {
   Retries(const Retries&) = delete;
 
   // Whether the try has noted a shortage, and room has been made for another.
-  bool make_room() { return own_.context && is_outermost_ && ask(); }
+  bool make_room() { return own_.context && is_outermost_ && is_worth_retrying(); }
   // Whether this thread has already asked for its present request.
   static bool are_under_way() { return state().has_asked; }
   // Adds who holds the card.
@@ -51,7 +55,7 @@ class Retries {
   void tell_of_refusal() const;
 
  private:
-  friend void note_shortage(const Context&, std::size_t);
+  friend void note_shortage(const Context&, std::size_t, bool);
   friend void forget_shortage();
   friend void insist();
 
@@ -59,7 +63,7 @@ class Retries {
     bool is_retrying = false;
     const Context* context = nullptr;
     std::size_t bytes = 0;
-    bool insists = false, has_asked = false;
+    bool insists = false, has_asked = false, is_claimed = false;
   };
 
   struct Asking {
@@ -70,6 +74,7 @@ class Retries {
   };
 
   static State& state();
+  bool is_worth_retrying();
   bool ask();
 
   State& own_;

@@ -34,7 +34,8 @@ void bind_entries(nb::module_& module) {
       .value("worker", Role::kWorker)
       .value("allocation", Role::kAllocation)
       .value("returning", Role::kReturn)
-      .value("measuring", Role::kMeasuring);
+      .value("measuring", Role::kMeasuring)
+      .value("starting", Role::kStarting);
   nb::enum_<State>(module, "Whereabouts")
       .value("present", State::kPresent)
       .value("leaving", State::kLeaving)
@@ -61,11 +62,12 @@ void bind_entries(nb::module_& module) {
       .def("publish", &Listing::publish)
       .def("withdraw", &Listing::withdraw)
       .def("askers", [](Listing& self) {
-        nb::list names;
+        nb::list askers;
         for (const Message& each : self.receive()) {
-          if (each.verb == Message::kLeave) names.append(to_text(each.sender.str()));
+          if (each.verb == Message::kLeave)
+            askers.append(nb::make_tuple(to_text(each.sender.str()), each.deadline));
         }
-        return names;
+        return askers;
       });
   module.def("survey_neighbours", [] { return without_gil([] { return survey_all(); }); });
   module.def("merge_groups", [](const std::vector<Entry>& entries, const std::string& card) {
@@ -123,7 +125,6 @@ void bind_neighbours(nb::module_& module) {
   module.def("card_of", [](int index) { return without_gil([&] { return Gpu::at(index).context.uuid; }); });
   module.def("free_on_card",
              [](const std::string& card) { return without_gil([&] { return free_on_card(card); }); });
-  module.def("patience", patience);
   module.def("idle_setting", idle_setting);
   module.def("set_idle", [](double seconds) { set_idle(seconds), nudge_watcher(); });
   module.def("note_trimmed", note_trimmed);

@@ -319,9 +319,6 @@ def idle_setting() -> float | None: ...
 def set_idle(seconds: float, /) -> None:
     """With infinity the process leaves only for a neighbour."""
 
-def patience() -> float:
-    """How long a call waits for room."""
-
 def note_trimmed() -> None:
     """Answers a "trim" notice."""
 
@@ -348,6 +345,7 @@ class Role(enum.Enum):
     allocation = 3
     returning = 4
     measuring = 5
+    starting = 6
 
 class Whereabouts(enum.Enum):
     present = 0
@@ -389,8 +387,8 @@ class Listing:
 
     def publish(self, entries: list[Entry], /) -> None: ...
     def withdraw(self) -> None: ...
-    def askers(self) -> list[str]:
-        """Reads the messages, and gives the names of those who ask this one to leave."""
+    def askers(self) -> list[tuple[str, float]]:
+        """Reads the messages, and gives the name and deadline of each who asks this one to leave."""
 
 def card_of(index: int, /) -> str: ...
 def free_on_card(uuid: str, /) -> int | None:

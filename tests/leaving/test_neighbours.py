@@ -155,7 +155,7 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
 
 
 @isolated
-def test_it_is_kept_from_a_new_programs_context_too():
+def test_it_is_kept_from_a_new_programs_context_which_is_then_tried_however_little_is_left():
     oakum.install()
     driver.use()
     driver.allocate(MIB)
@@ -164,6 +164,7 @@ def test_it_is_kept_from_a_new_programs_context_too():
         with _native.Arrival(0, 240 * MIB, follows=False):
             (new := holder(stack)).send("take 1")
             wait_until(lambda: any(each.state.name == "waiting" for each in _native.survey_neighbours()))
+            driver.allocate(240 * MIB)
         assert new.receive() == 0
 
 

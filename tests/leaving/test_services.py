@@ -185,7 +185,7 @@ def test_a_service_with_an_open_stream_stays():
 
 
 @pytest.mark.parametrize("standby", [0, 1])
-@isolated(env={"OAKUM_WAIT": "1"})
+@isolated
 @tidy
 def test_a_long_request_holds_up_no_others_once_the_neighbour_has_given_up(standby):
     events = quietly()
@@ -199,10 +199,11 @@ def test_a_long_request_holds_up_no_others_once_the_neighbour_has_given_up(stand
         pid, _, mark = service("count")
         job = service.submit("job")
         wait_until(job.running)
+        os.environ["OAKUM_WAIT"] = "7"  # Longer than the service's turn, and much shorter than its own wait.
         with raises(oakum.OutOfMemory):
             oakum.allocate(100 * MIB)
         wait_until(lambda: ("sleep", "neighbour") in kinds(events))
-        assert service.submit("count").result(20) == (pid, 2, mark)
+        assert service.submit("count").result(10) == (pid, 2, mark)
         with raises(oakum.OutOfMemory, "it is running a long request"):
             oakum.allocate(100 * MIB)
         service("stop")
@@ -238,6 +239,31 @@ def test_wait_ready_is_not_undone_by_a_neighbour_while_a_standby_loads(tmp_path)
         gate.open()
         assert (ready.result(30), taken.result(30).size) == (service, 200 * MIB)
     taken.result().free(), oakum.empty_cache()
+
+
+@isolated(env={"OAKUM_WAIT": "10 min"})
+@tidy
+def test_two_whose_standbys_each_need_the_other_to_leave_both_get_ready(tmp_path):
+    gate = Gate(tmp_path)
+    quietly()
+
+    def service(name):
+        def load(device):
+            try:
+                (tmp_path / name).mkdir()
+            except FileExistsError:
+                gate.hold()
+            kept = oakum.allocate(100 * MIB)
+            return lambda: kept.size
+
+        return oakum.Service(load, idle="needed", standby=1)
+
+    with service("one") as one, service("other") as other:
+        waits = [start(each.wait_ready) for each in (one, other)]
+        gate.await_arrivals(2)
+        wait_until(lambda: one.health().workers and other.health().workers)
+        gate.open()
+        assert [each.result(60) for each in waits] == [one, other]
 
 
 @pytest.mark.parametrize("standby", [0, 1])

@@ -35,7 +35,7 @@ class World:
 
     def __init__(self, plan, devices=("cuda:0",)):
         self.plan, self.now = plan, 100.0
-        self.scheduler = Scheduler(plan, devices, "first", patience=2)
+        self.scheduler = Scheduler(plan, devices, "first")
         self.ids = itertools.count(1)
         self.requests, self.outcomes = [], {}
         self.waiters = {}
@@ -290,7 +290,7 @@ class Service(RuleBasedStateMachine):
 
     @rule()
     def a_neighbour_asks(self):
-        self.scheduler.leave_for("neighbour", "cuda:0", self.world.now)
+        self.scheduler.leave_for("neighbour", "cuda:0", self.world.now + 2, self.world.now)
 
     @rule(number=picks, count=st.integers(1, 3), pauses=st.booleans())
     def requests_start(self, number, count, pauses):

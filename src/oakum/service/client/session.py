@@ -75,7 +75,7 @@ class Session:
         self.held: deque[Request] = deque()
         """Requests that the reader is to send."""
         self.deferred: dict[Request, int] = {}
-        """Requests that are to leave in one packet, and their threads, whose next request takes them."""
+        """Requests that are to leave in one packet, with the next that is sent, and their threads."""
         self.streams: dict[StreamRequest, None] = {}
         self.undelivered: dict[Request, None] = {}
         self.refusal: str | None = None
@@ -189,7 +189,7 @@ class Session:
         return connection
 
     def send(self, request: Request, connection: Connection | None) -> None:
-        if self.deferred:
+        if self.deferred and any(each.priority >= request.priority for each in self.deferred.copy()):
             self.send_deferred()
         if self._enter(request, connection):
             self.post(connection, request.message, request.files)  # type: ignore[arg-type]
@@ -201,9 +201,10 @@ class Session:
             self.send_deferred()
 
     def send_deferred(self) -> None:
-        """Only the reader sends other threads' requests, since no signal breaks into it."""
+        """The main thread sends only its own, since Ctrl-C there must not cost another thread anything."""
         me = threading.get_ident()
-        own = [request for request, thread in self.deferred.copy().items() if me in (thread, self.reader)]
+        sends_all = me != threading.main_thread().ident
+        own = [request for request, thread in self.deferred.copy().items() if sends_all or thread == me]
         try:
             taken = [request for request in own if self.deferred.pop(request, None)]
             self._post_together([request for request in taken if not request.is_withdrawn])

@@ -139,10 +139,10 @@ class Pool:
             worker.is_kept = is_fit and bool(keeps_for) and self.device != CPU
             self.retire(worker, now)
 
-    def make_room(self, now: float, patience: float) -> None:
-        """It sleeps for a neighbour, who waits for so long."""
+    def make_room(self, now: float, deadline: float) -> None:
+        """It sleeps for a neighbour, who waits until then."""
         self.sleep(now, keeps_for="neighbour")
-        self._stay_at = now + patience
+        self._stay_at = deadline
 
     def stay_if_overdue(self, now: float) -> float:
         """New requests must not wait behind a long one for a neighbour that has given up."""
@@ -153,10 +153,10 @@ class Pool:
         if now < self._stay_at:
             return self._stay_at
         self._overlong = {request for worker in draining for request in worker.requests}
-        for worker in draining:
+        for worker in sorted(draining, key=lambda each: each is self.isolating):
             if worker.is_kept:
-                worker.is_kept = False
-                self._move(worker, State.active, now)
+                has_place, worker.is_kept = len(self.having(State.active)) < self.size, False
+                self._move(worker, State.active if has_place else State.standby, now)
         self.wake()
         self._is_vacating = self._must_park = False
         self.is_starting = not self.serving

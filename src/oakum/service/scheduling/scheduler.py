@@ -15,21 +15,16 @@ from oakum.service.scheduling.versions import Version, Versions
 # For a worker whose context has died to flush its files, and for any worker once the service must close now.
 _FLUSH_SECONDS, _HURRIED_SECONDS = 5.0, 2.0
 _LEAVING = State.draining, State.exiting
+# For a neighbour that has not said how long it will wait.
+_LONGEST_DRAIN = 30.0
 
 
 class Scheduler:
     """Each event appends to ``actions``. Call ``tick`` once ``due`` has come, and twice a second anyway."""
 
     def __init__(
-        self,
-        plan: Plan,
-        devices: tuple[str, ...],
-        source: Any,
-        patience: float,
-        number: int = 1,
-        first_serial: int = 1,
+        self, plan: Plan, devices: tuple[str, ...], source: Any, number: int = 1, first_serial: int = 1
     ) -> None:
-        """``patience`` is how long a neighbour waits for room."""
         self.actions: list[Action] = []
         self.versions = Versions(source, number, plan, devices, self.actions)
         self.dispatcher = Dispatcher(plan, self.versions, self.actions)
@@ -37,7 +32,7 @@ class Scheduler:
         self.is_closing = False
         self.changes = 0
         """It goes up whenever anything but the flow of requests may have changed."""
-        self._plan, self._patience = plan, patience
+        self._plan = plan
         self._due = -math.inf
         self._verdicts = Verdicts(plan, self.versions, self.dispatcher, self.actions)
         self._closed = Problem("Unavailable", f"{plan.name} has been closed.")
@@ -71,12 +66,12 @@ class Scheduler:
 
     # From neighbours
 
-    def leave_for(self, neighbour: str, device: str, now: float) -> None:
+    def leave_for(self, neighbour: str, device: str, deadline: float, now: float) -> None:
         """What is waiting wakes the pool again, and it then takes its turn."""
         standing = self.standing(device, now)
         if self._plan.idle and standing.state == "present" and not (standing.obstacle or self.is_closing):
             self.actions.append(Emit("sleep", device, "neighbour", {"neighbour": neighbour}))
-            self.versions.current.pools[device].make_room(now, self._patience)
+            self.versions.current.pools[device].make_room(now, deadline)
             self._settle(now)
 
     # From clients
@@ -188,13 +183,14 @@ class Scheduler:
             self._settle(now)
 
     def stepped_aside(self, worker: Worker, now: float) -> None:
-        """It goes on to exit. If nothing serves, the weights go too, since they may be what is in the way."""
+        """It goes on to exit. A service that is still arriving leaves too, since it may be in the way."""
         pool, was_loading = worker.pool, worker.state is State.loading
+        is_arriving = pool.is_starting or (not self.versions.next and self.versions.is_arriving(pool.device))
         pool.write_off(worker, now)
         worker.is_accounted_for, worker.kill_at = True, min(worker.kill_at, now + _HURRIED_SECONDS)
-        if was_loading and pool.is_starting and pool.is_awake:
-            pool.make_room(now, self._patience)
-            pool.is_awake = True
+        if was_loading and is_arriving and pool.is_awake:
+            pool.make_room(now, now + _LONGEST_DRAIN)
+            pool.is_awake = pool.is_starting = True
         self._settle(now)
 
     def load_failed(

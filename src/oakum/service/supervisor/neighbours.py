@@ -53,8 +53,8 @@ class Neighbours:
             self._loop.watch(place.watched, partial(self._listen, device))
 
     def _listen(self, device: str) -> None:
-        for asker in self._places[device].listing.askers()[:1]:
-            self._scheduler.leave_for(asker, device, time.monotonic())
+        for asker, deadline in self._places[device].listing.askers()[:1]:
+            self._scheduler.leave_for(asker, device, deadline, time.monotonic())
         self.publish()
 
     def _entry(self, device: str, card: str, group: int) -> _native.Entry:

@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from oakum import _native
 from oakum.devices import machine
 from oakum.service import code, ledgers, protocol, status
 from oakum.service.protocol import CPU, Plan, Problem
@@ -53,9 +52,7 @@ class Supervisor:
         self._page = status.Page(page)
         # Serials are the ids that users see, so they differ from one supervisor to the next.
         first_serial = int.from_bytes(os.urandom(8)) >> 2
-        self._scheduler = Scheduler(
-            plan, devices, source, _native.patience(), self._page.summary().version, first_serial
-        )
+        self._scheduler = Scheduler(plan, devices, source, self._page.summary().version, first_serial)
         self._reporter = Reporter(self._page, self._scheduler, devices, cards if listener else None)
         self._clients = clients = Clients(self.loop, self._scheduler, plan, self._page, page, self._obey)
         clients.owner = clients.admit(channel)

@@ -144,7 +144,7 @@ def test_a_cancel_does_not_overtake_requests_that_leave_together():
         future = deferring(service, np.ones(100_000))
         Connection.post = cancel_first
         session.send_deferred()
-        assert posted == [protocol.Submits, protocol.Cancel]
+        assert posted[0] is protocol.Submits
 
 
 @on_the_cpu

@@ -6,11 +6,14 @@ import pathlib
 import subprocess
 import sys
 
+import oakum
 from oakum import _native
 from oakum.devices import machine, nvml
+from support import driver
 from support.driver import wait_until
 
 MIB = 1 << 20
+SIZE = 8 * MIB
 PROGRAMS = pathlib.Path(__file__).parent / "programs"
 RUN = [sys.executable, "-m", "oakum", "run"]
 
@@ -73,3 +76,17 @@ def on_the_card():
 
 def free_memory():
     return nvml.free_memory(machine.describe().cards[0].uuid)
+
+
+def claims():
+    return [each for each in _native.survey_neighbours() if each.state.name in ("waiting", "taking")]
+
+
+def away(**options):
+    """Returns the address of some data, once the process has left with it."""
+    oakum.install(**options)
+    driver.use()
+    driver.write(address := driver.allocate(SIZE), b"kept")
+    assert oakum.sleep(context=True).stayed is None
+    assert _native.is_away()
+    return address

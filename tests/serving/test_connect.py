@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import oakum
 from recovery.common import raises
 from service import models
-from service.common import LONG, family, pids, quietly, tidy
+from service.common import LONG, family, pids, quietly, reap_orphans, tidy
 from serving.common import in_fork, serving, socket_path
 from support import isolated
 from support.driver import wait_until
@@ -144,8 +144,7 @@ def test_a_client_is_unavailable_between_servers_and_goes_on_with_the_next():
                     gate.open()
                     assert [future.result(LONG) for future in (running, *queued)] == [0, 1, 2, 3]
                     assert server.wait(LONG) == 0
-            for orphan in family():
-                os.waitpid(orphan, 0)
+            wait_until(lambda: reap_orphans() or not family())
 
 
 @isolated(on="none")

@@ -90,6 +90,32 @@ def test_closing_a_client_finishes_what_it_had_asked_of_an_earlier_server():
 
 
 @isolated(on="none")
+def test_a_wait_that_reaches_a_draining_server_is_for_the_next_one():
+    with serving() as old, oakum.connect(old.path).wait_ready(LONG) as call:
+        gate, session = models.Gate(old.folder), call._handle.session
+        running, connection = call.submit(gate.hold, 7), session.connection
+        gate.await_arrivals()
+        old.terminate()
+        wait_until(lambda: session.connection is None)
+        session.connection, send = connection, session.send
+
+        def send_before_the_news(request, to):
+            session.connection = None
+            del session.send
+            send(request, to)
+
+        session.send = send_before_the_news
+        with raises(oakum.DeadlineExceeded):
+            call.wait_ready(1)
+        wait_until(lambda: not session.held)  # Or it would hold up `close`.
+        session.connection, session.send = connection, send_before_the_news
+        with serving(path=old.path):
+            assert call.wait_ready(LONG)(abs, -1) == 1
+        gate.open()
+        assert running.result(LONG) == 7
+
+
+@isolated(on="none")
 def test_a_client_that_holds_the_gil_for_long_loses_nothing():
     events = quietly()
     with serving() as server, oakum.connect(server.path).wait_ready(LONG) as call:

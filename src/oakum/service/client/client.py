@@ -142,11 +142,12 @@ class Client(Calls[P, R]):
                 session.give_up_reading()
                 request.is_over(max(0.0, began + limit - time.monotonic()))
         finally:
-            if request.outcome is None and request.connection is not None:
+            is_for_a_successor = only_waits and not isinstance(session.origin, Owner)
+            if request.outcome is None and (request.connection is not None or is_for_a_successor):
                 session.withdraw(request)
         if request.outcome is not None:
             request.outcome.read()
-        elif not was_settled:
+        elif not was_settled or request.server is not None:  # The one that was settled has gone.
             what = "The next version of " * isinstance(message, protocol.Reload) + session.name
             raise DeadlineExceeded(f"{what} was not ready after {limit:g} s, and is still loading.")
         return self

@@ -59,6 +59,8 @@ class Resolve(Action):
     client: Client
     id: int
     problem: Problem | None
+    is_refused: bool = False
+    """It came too late, and may go to the next server."""
 
 
 class Start(Action):

@@ -125,7 +125,7 @@ class Scheduler:
 
     def await_ready(self, client: Client, id: int, now: float, *, restarts: bool) -> None:
         if self.is_closing:
-            self.actions.append(Resolve(client, id, self._closed))
+            self.actions.append(Resolve(client, id, self._closed, is_refused=not restarts))
         else:
             self.versions.await_ready((client, id), now, restarts=restarts)
             self._settle(now)

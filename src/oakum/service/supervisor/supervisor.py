@@ -221,8 +221,8 @@ class Supervisor:
                 clients.tell(request.client.peer, protocol.Answer(request.id, None, None))
             case actions.CloseStream(worker, request):
                 worker.process.assignments.give_credit(request, 0)
-            case actions.Resolve(client, id, problem):
-                self._resolve(client.peer, id, problem)
+            case actions.Resolve(client, id, problem, is_refused):
+                self._resolve(client.peer, id, problem, is_refused=is_refused)
             case actions.Start(worker):
                 workers.start(worker)
             case actions.Stop(worker, parks):
@@ -242,9 +242,11 @@ class Supervisor:
             case actions.Forget(worker):
                 workers.forget(worker)
 
-    def _resolve(self, peer: Peer, id: int, problem: Problem | None) -> None:
+    def _resolve(self, peer: Peer, id: int, problem: Problem | None, *, is_refused: bool = False) -> None:
         answer = (
-            protocol.Answer(id, None, None) if problem is None else protocol.Failed(id, None, problem, False)
+            protocol.Answer(id, None, None)
+            if problem is None
+            else protocol.Failed(id, None, problem, is_refused)
         )
         self._clients.tell(peer, answer)
 

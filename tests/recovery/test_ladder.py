@@ -374,6 +374,27 @@ def test_an_object_is_rebuilt_only_if_the_failed_call_left_memory_held(keep, war
     detector.clear()
 
 
+@isolated
+def test_one_slow_reading_of_the_card_does_not_leave_later_calls_with_a_stale_one():
+    from oakum.memory import caches
+    from oakum.recovery import leftovers
+
+    held_bytes, now = caches.held_bytes, [1000.0]
+
+    def held_up(index):
+        now[0] += 0.1
+        caches.held_bytes = held_bytes
+        return held_bytes(index)
+
+    copy = oakum.per_device(lambda device: object())
+    with oakum.gpu():
+        copy()
+        leftovers.monotonic, caches.held_bytes = lambda: now[0], held_up
+        before = leftovers.baseline(oakum.current())
+        with hog(leave="150MiB"):
+            assert leftovers.baseline(oakum.current()) == before + 106 * MIB
+
+
 @isolated(gpus=2)
 def test_a_dead_context_fails_later_calls_at_once_and_spares_the_other_gpu():
     runs = []

@@ -13,19 +13,20 @@ from oakum.memory import caches
 _SHARE_OF_TIME = 0.01
 _AVERAGED_OVER_SECONDS = 1.0
 
-_next_reading = 0.0
+_next_reading = _last_took = 0.0
 _readings: dict[Device, int | None] = {}
 
 
 def baseline(device: Device) -> int | None:
     """The bytes held on the device about now, or None if it has no ``per_device`` object to blame."""
-    global _next_reading
+    global _next_reading, _last_took
     now = monotonic()
     if now >= _next_reading:
         _readings[device] = caches.held_bytes(device._ordinal) if copies.any_copy(device) else None
-        _next_reading = (
-            max(_next_reading, now - _AVERAGED_OVER_SECONDS) + (monotonic() - now) / _SHARE_OF_TIME
-        )
+        took = monotonic() - now
+        # One reading that was held up must not put off the next for a hundred times as long.
+        cost, _last_took = min(took, _last_took), took
+        _next_reading = max(_next_reading, now - _AVERAGED_OVER_SECONDS) + cost / _SHARE_OF_TIME
     return _readings.get(device)
 
 

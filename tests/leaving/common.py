@@ -82,11 +82,11 @@ def claims():
     return [each for each in _native.survey_neighbours() if each.state.name in ("waiting", "taking")]
 
 
-def away(**options):
+def away(size=SIZE, **options):
     """Returns the address of some data, once the process has left with it."""
     oakum.install(**options)
     driver.use()
-    driver.write(address := driver.allocate(SIZE), b"kept")
+    driver.write(address := driver.allocate(size), b"kept")
     assert oakum.sleep(context=True).stayed is None
     assert _native.is_away()
     return address

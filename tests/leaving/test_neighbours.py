@@ -14,7 +14,7 @@ import pytest
 
 import oakum
 from front.common import ROUTES, foreign, take
-from leaving.common import MIB, RUN, Program, filled, free_memory, holder
+from leaving.common import MIB, RUN, Program, away, filled, free_memory, holder
 from oakum import _native
 from oakum.testing import simulator
 from recovery.common import raises, start, steps
@@ -140,10 +140,7 @@ def test_two_that_return_at_once_never_race_for_the_same_room():
 
 @isolated
 def test_room_that_is_being_taken_is_kept_from_other_allocations():
-    oakum.install()
-    driver.use()
-    driver.allocate(MIB)
-    oakum.sleep(context=True)
+    away(size=MIB)
     with contextlib.ExitStack() as stack:
         other = settled(stack, 2)
         with _native.Arrival(0, 200 * MIB, follows=False):
@@ -156,10 +153,7 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
 
 @isolated
 def test_it_is_kept_from_a_new_programs_context_which_is_then_tried_however_little_is_left():
-    oakum.install()
-    driver.use()
-    driver.allocate(MIB)
-    oakum.sleep(context=True)
+    away(size=MIB)
     with contextlib.ExitStack() as stack:
         with _native.Arrival(0, 240 * MIB, follows=False):
             (new := holder(stack)).send("take 1")

@@ -19,6 +19,13 @@ from support import driver, isolated
 from support.driver import wait_until
 
 
+def hold_all_but_the_first(gate, mark):
+    try:
+        mark.mkdir()
+    except FileExistsError:
+        gate.hold()
+
+
 def counter(size, shared=0):
     """A model whose answer is its pid, how often it has been called, and its weights' mark."""
 
@@ -220,10 +227,7 @@ def test_wait_ready_is_not_undone_by_a_neighbour_while_a_standby_loads(tmp_path)
 
     def load(device):
         kept = oakum.allocate(60 * MIB)
-        try:
-            (tmp_path / "first").mkdir()
-        except FileExistsError:
-            gate.hold()
+        hold_all_but_the_first(gate, tmp_path / "first")
         return lambda: kept.size
 
     def claims():
@@ -249,10 +253,7 @@ def test_two_whose_standbys_each_need_the_other_to_leave_both_get_ready(tmp_path
 
     def service(name):
         def load(device):
-            try:
-                (tmp_path / name).mkdir()
-            except FileExistsError:
-                gate.hold()
+            hold_all_but_the_first(gate, tmp_path / name)
             kept = oakum.allocate(100 * MIB)
             return lambda: kept.size
 

@@ -148,7 +148,8 @@ class Pool:
         """New requests must not wait behind a long one for a neighbour that has given up."""
         draining = self.having(State.draining)
         if not (self._is_vacating and draining):
-            self._overlong.intersection_update(each for worker in self.workers for each in worker.requests)
+            if self._overlong:
+                self._overlong &= {each for worker in self.workers for each in worker.requests}
             return math.inf
         if now < self._stay_at:
             return self._stay_at

@@ -62,7 +62,8 @@ class Scheduler:
 
     def standing(self, device: str, now: float) -> Standing:
         standing = self.versions.current.pools[device].standing(now)
-        return standing._replace(state="arriving") if self.versions.is_arriving(device) else standing
+        is_arriving = self.versions.next or self.versions.has_awaited_loads(device)
+        return standing._replace(state="arriving") if is_arriving else standing
 
     # From neighbours
 
@@ -185,7 +186,9 @@ class Scheduler:
     def stepped_aside(self, worker: Worker, now: float) -> None:
         """It goes on to exit. A service that is still arriving leaves too, since it may be in the way."""
         pool, was_loading = worker.pool, worker.state is State.loading
-        is_arriving = pool.is_starting or (not self.versions.next and self.versions.is_arriving(pool.device))
+        is_arriving = pool.is_starting or (
+            not self.versions.next and self.versions.has_awaited_loads(pool.device)
+        )
         pool.write_off(worker, now)
         worker.is_accounted_for, worker.kill_at = True, min(worker.kill_at, now + _HURRIED_SECONDS)
         if was_loading and is_arriving and pool.is_awake:

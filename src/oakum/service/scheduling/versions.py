@@ -59,10 +59,9 @@ class Versions:
         if not self.is_stopped and (not self.is_making_way or self.current.pools[device].is_fallback):
             self.current.pools[device].wake()
 
-    def is_arriving(self, device: str) -> bool:
-        """Whether somebody is waiting for loads, which leaving the device would undo."""
-        is_loading = bool(self.current.pools[device].having(State.loading))
-        return self.next is not None or (is_loading and bool(self._awaiting_ready))
+    def has_awaited_loads(self, device: str) -> bool:
+        """Whether ``wait_ready`` is waiting for loads, which leaving the device would undo."""
+        return bool(self._awaiting_ready and self.current.pools[device].having(State.loading))
 
     def await_ready(self, waiter: _Waiter, now: float, *, restarts: bool) -> None:
         self._awaiting_ready.append(waiter)

@@ -169,3 +169,12 @@ def check_a_user_object_lives_until_the_last_launch_has_finished():
 def test_capture_conforms():
     driver.use()
     run_checks(globals())
+
+
+@isolated(on=("simulator", "gpu"))
+def test_destroying_a_stream_ends_its_capture():
+    driver.use()
+    call("cuStreamBeginCapture_v2", stream := driver.create_stream(), GLOBAL)
+    driver.destroy_stream(stream)
+    assert refusal("cuCtxSynchronize") == 0
+    assert refusal("cuMemAlloc_v2", ..., PAGE) == 0

@@ -47,6 +47,15 @@ def calls(seconds, choose, expected):
     return times
 
 
+def in_turn(services, rounds, expected):
+    """Each request's ms after the first round. All are quiet when it comes."""
+    times = []
+    for each in services * rounds:
+        time.sleep(0.6)
+        times.append(timed(each, REQUEST, expected))
+    return times[len(services) :]
+
+
 def swap_processes():
     """From stopping one process to the first answer of the next."""
     times = []
@@ -89,15 +98,14 @@ def services(load=load, model=MODEL):
             "neighbours.longest_ms": max(times),
         }
 
-        swaps = []
-        for each in everyone[:3] * 3:  # Two fit, so from the second round on each finds itself away.
-            time.sleep(0.6)
-            swaps.append(timed(each, REQUEST, expected))
+        # Two fit, with the context of a third. So each of three finds itself parked, and each of more away.
+        yield {"neighbours.far_swap_ms": in_turn(everyone[:5], 2, expected)}
+        yield {"neighbours.swap_ms": in_turn(everyone[:3], 4, expected)[3:]}
         first(REQUEST)
         time.sleep(0.6)
         pairs = [[timed(each, REQUEST, expected) for each in (first, apart)] for _ in range(500)]
         among, alone = map(statistics.median, zip(*pairs, strict=True))
-        yield {"neighbours.swap_ms": swaps[3:], "neighbours.among_ms": among, "neighbours.alone_ms": alone}
+        yield {"neighbours.among_ms": among, "neighbours.alone_ms": alone}
 
         list(threads.map(oakum.Service.close, everyone[2:]))
         ballast.leave(2 * model)

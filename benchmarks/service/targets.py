@@ -178,6 +178,20 @@ TARGETS = [
     ),
     (
         "neighbours",
+        "The same if its context has left too, ms",
+        lambda f: f["neighbours.far_swap_ms"],
+        "at most",
+        1000,
+    ),
+    (
+        "neighbours",
+        "Times faster than swapping processes, then",
+        _ratio("neighbours.process_swap_ms", "neighbours.far_swap_ms"),
+        "at least",
+        8,
+    ),
+    (
+        "neighbours",
         "Two busy services, as a share of one alone",
         _ratio("turns.together_per_s", "turns.alone_per_s"),
         "at least",

@@ -46,6 +46,14 @@ Absence& absence = *new Absence;
 
 const Context& context_of(const Share& share) { return Gpu::at(share.gpu).context; }
 
+[[noreturn]] void refuse_return(int gpu, std::size_t needed, const Claim& claim) {
+  const std::string holders = claim.describe_holders();
+  fail(OAKUM_OUT_OF_MEMORY, gpu, "Cannot return to ", device_name(gpu), ": this process needs ",
+       format_size(needed), ", and ", format_size(claim.free()),
+       " is free. The host still has it all, and the next call tries again.", holders.empty() ? "" : " ",
+       holders);
+}
+
 std::size_t sum(const std::vector<Share>& shares) {
   std::size_t bytes = 0;
   for (const Share& share : shares) bytes += share.bytes + parked_bytes(share.gpu);
@@ -158,13 +166,8 @@ void claim_room(const Return& how, double deadline, Returned& returned) {
         if (claim.await(needed, 0, how.waits_for_anybody) == Claim::kGranted) continue;
         returned.claims.resize(at + 1);  // To wait with a later card in hand could deadlock.
       }
-      if (claim.await(needed, deadline, how.waits_for_anybody) != Claim::kGranted) {
-        const std::string holders = claim.describe_holders();
-        fail(OAKUM_OUT_OF_MEMORY, share.gpu, "Cannot return to ", device_name(share.gpu),
-             ": this process needs ", format_size(needed), ", and ", format_size(claim.free()),
-             " is free. The host still has it all, and the next call tries again.",
-             holders.empty() ? "" : " ", holders);
-      }
+      if (claim.await(needed, deadline, how.waits_for_anybody) != Claim::kGranted)
+        refuse_return(share.gpu, needed, claim);
       has_waited |= at > 0 && claim.has_waited();
     }
   }
@@ -287,6 +290,15 @@ Returned return_to_card(const Return& how) {
                seconds_now() - asked_at);
   }
   return returned;
+}
+
+std::unique_ptr<Claim> claim_for_weights(const Return& how) {
+  const Context& context = Gpu::at(how.gpu).context;
+  auto claim = std::make_unique<Claim>(context, neighbours::Role::kWake);
+  const Claim::Outcome outcome =
+      claim->await(how.extra, seconds_now() + neighbours::patience(), how.waits_for_anybody);
+  if (outcome == Claim::kRefused) refuse_return(how.gpu, how.extra, *claim);
+  return outcome == Claim::kGranted ? std::move(claim) : nullptr;
 }
 
 }  // namespace oakum

@@ -39,6 +39,10 @@ struct Returned {
 // If it throws OAKUM_OUT_OF_MEMORY, nothing is lost.
 Returned return_to_card(const Return& how);
 
+// Claims `how.extra` for a worker whose context has stayed. Null if that context must leave for another
+// first.
+std::unique_ptr<neighbours::Claim> claim_for_weights(const Return& how);
+
 bool is_away();
 
 }  // namespace oakum

@@ -74,9 +74,9 @@ Visitor& Visitor::take() {
   return *(own = found);
 }
 
-bool Visitor::enter_slowly() {
+bool Visitor::enter_slowly(bool heeds_hold) {
   for (unsigned seen = obstacles;; seen = obstacles) {
-    const bool is_kept_out = (seen & kAway) || ((seen & kHeld) && holder != this);
+    const bool is_kept_out = (seen & kAway) || (heeds_hold && (seen & kHeld) && holder != this);
     if (!is_kept_out && !(seen & kMoving)) break;
     depth = 0;
     if (is_kept_out || forked_from_driver()) return false;

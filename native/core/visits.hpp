@@ -35,12 +35,13 @@ struct alignas(128) Visitor {
 
   static Visitor& current() { return own ? *own : take(); }
 
-  // Waits while the state is moving. Returns false if it is away, or is held by another thread.
-  bool enter_if_present() {
+  // Waits while the state is moving. Returns false if it is away, or is held by another thread. A hold
+  // protects the weights, so a call that gives no work need not heed it.
+  bool enter_if_present(bool heeds_hold = true) {
     const int outer = depth.load(std::memory_order_relaxed);
     if (outer > 0) return depth.store(outer + 1, std::memory_order_relaxed), true;
     depth.store(1);
-    return (!(obstacles.load() & ~kParked) && !set_context) || enter_slowly();
+    return (!(obstacles.load() & ~kParked) && !set_context) || enter_slowly(heeds_hold);
   }
   // Brings the state back if need be, and throws if it cannot.
   void enter();
@@ -51,7 +52,7 @@ struct alignas(128) Visitor {
 
  private:
   static Visitor& take();
-  bool enter_slowly();
+  bool enter_slowly(bool heeds_hold);
 };
 
 // Spans driver or library calls. Exit waits for it to end. It cannot begin later, or in a forked child.

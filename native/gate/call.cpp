@@ -31,7 +31,7 @@ template <typename Call>
 Word pass(Visitor& visitor, const Slot& slot, Word first, Word second, Word third, Call call) {
   const Kind kind = slot.kind;
   const bool is_nested = visitor.depth.load(std::memory_order_relaxed) > 0;
-  if (!visitor.enter_if_present()) [[unlikely]] {
+  if (!visitor.enter_if_present(kind < Kind::kTeardown)) [[unlikely]] {
     if (!forked_from_driver() && answer(visitor, slot, first, second, third)) return cu::kSuccess;
     visitor.enter();
   }

@@ -65,7 +65,7 @@ std::vector<Entry> ask_around(const Entry* claim, Message::Verb verb, std::vecto
     return !each.is_claim() && (!claim || each.card == claim->card);
   };
   const auto is_awaited = [&](const Entry& each) {
-    return silent && is_concerned(each) && each.state == State::kPresent && each.updated < asked_at &&
+    return silent && is_concerned(each) && each.is_resident() && each.updated < asked_at &&
            !std::ranges::count(*silent, each.id);
   };
   std::vector<Entry> entries = read_entries();
@@ -136,12 +136,12 @@ Decision Claim::confirm() {
 
 void Claim::ask_to_leave(const std::vector<Entry>& neighbours, double deadline) {
   for (const Entry& each : neighbours) {
-    send(each.id, {Message::kLeave, entry_.name, deadline});
-    if (std::ranges::count(asked_, each.id)) continue;
-    asked_.push_back(each.id);
+    const bool parks = each.state == State::kParked;
+    send(each.id, {parks ? Message::kPark : Message::kLeave, entry_.name, deadline});
+    if (!asked_.emplace(each.id, each.state).second) continue;
     post_event("make_room", "neighbour", gpu_, each.on_card,
-               join("Asked ", in_quotes(each.name.str()), " (pid ", each.pid, ") to leave ",
-                    device_name(gpu_), "."));
+               join("Asked ", in_quotes(each.name.str()), " (pid ", each.pid, ") to ",
+                    parks ? "take its weights off " : "leave ", device_name(gpu_), "."));
   }
 }
 

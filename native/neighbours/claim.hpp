@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <optional>
+#include <set>
 
 #include "driver/context.hpp"
 #include "neighbours/decision.hpp"
@@ -55,7 +56,8 @@ class Claim {
   Entry entry_;
   std::size_t free_ = 0;
   bool has_trimmed_ = false, has_waited_ = false;
-  std::vector<std::uint64_t> asked_, silent_;
+  std::set<std::pair<std::uint64_t, State>> asked_;
+  std::vector<std::uint64_t> silent_;
 };
 
 // A guess at its size, for where NVML does not tell.

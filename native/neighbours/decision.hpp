@@ -12,11 +12,12 @@ struct Decision {
     kTake,
     kWait,
     kHopeless,  // It would not fit if all left who can.
-    kGiveWay,   // It needs the room of an earlier claimant, who may be waiting for this one's.
+    kGiveWay,   // Another claimant, who comes first, may be waiting for the room that this one holds.
   };
 
   Verdict verdict = kWait;
-  std::vector<Entry> leaving = {};  // Who must be asked to.
+  // Who must be asked to. Each has the state that it is to reach, kParked or kAway, and what that frees.
+  std::vector<Entry> leaving = {};
 };
 
 bool is_earlier(const Entry& one, const Entry& other);

@@ -25,12 +25,14 @@ enum class Role : std::uint32_t {
   // Claims on the card's memory.
   kAllocation,
   kReturn,
+  kWake,       // A return of only a parked service's weights.
   kMeasuring,  // A process learns its size from what its leaving frees, so nobody may take any meanwhile.
   kStarting,   // A context is being made. Its size is a guess, so only other claims heed it.
 };
 
 enum class State : std::uint32_t {
   kPresent,
+  kParked,  // A service whose shared weights have left, and whose workers' contexts have stayed.
   kLeaving,
   kAway,
   kArriving,
@@ -48,6 +50,7 @@ struct Entry {
   std::int32_t pid = 0;
   std::uint32_t has_idle = 0;
   std::uint64_t on_card = 0;  // Of a claim, what it asks for.
+  std::uint64_t weights = 0;  // The part of that which parking would free.
   std::uint64_t on_host = 0;
   double updated = 0;
   double since = 0;  // When it came onto the card. Claims are served in this order.
@@ -58,10 +61,12 @@ struct Entry {
   Text<128> obstacle;  // Why it cannot leave, although it has `idle`.
 
   bool is_claim() const { return role >= Role::kAllocation; }
+  // Whether it is on the card, and is not on the move.
+  bool is_resident() const { return state == State::kPresent || state == State::kParked; }
 };
 
 struct Message {
-  enum Verb : std::uint32_t { kReport, kTrim, kLeave };
+  enum Verb : std::uint32_t { kReport, kTrim, kPark, kLeave };
 
   Verb verb = kReport;
   Text<64> sender;

@@ -24,7 +24,7 @@ namespace {
 namespace fs = std::filesystem;
 
 // The number is the layout's, so that other releases pass each other by.
-constexpr const char *kEntries = ".entries1", *kPipe = ".pipe1";
+constexpr const char *kEntries = ".entries2", *kPipe = ".pipe2";
 constexpr int kFlags = O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK;
 
 struct Stored {

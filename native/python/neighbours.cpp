@@ -34,10 +34,12 @@ void bind_entries(nb::module_& module) {
       .value("worker", Role::kWorker)
       .value("allocation", Role::kAllocation)
       .value("returning", Role::kReturn)
+      .value("waking", Role::kWake)
       .value("measuring", Role::kMeasuring)
       .value("starting", Role::kStarting);
   nb::enum_<State>(module, "Whereabouts")
       .value("present", State::kPresent)
+      .value("parked", State::kParked)
       .value("leaving", State::kLeaving)
       .value("away", State::kAway)
       .value("arriving", State::kArriving)
@@ -48,7 +50,7 @@ void bind_entries(nb::module_& module) {
 #define FIELD(name) entry.def_rw(#name, &Entry::name)
   // clang-format off
   FIELD(id); FIELD(group); FIELD(role); FIELD(state); FIELD(pid); FIELD(has_idle); FIELD(on_card);
-  FIELD(on_host); FIELD(updated); FIELD(since); FIELD(quiet_since); FIELD(swap_seconds);
+  FIELD(weights); FIELD(on_host); FIELD(updated); FIELD(since); FIELD(quiet_since); FIELD(swap_seconds);
   // clang-format on
 #undef FIELD
   bind_text(entry, "card", &Entry::card);
@@ -64,8 +66,8 @@ void bind_entries(nb::module_& module) {
       .def("askers", [](Listing& self) {
         nb::list askers;
         for (const Message& each : self.receive()) {
-          if (each.verb == Message::kLeave)
-            askers.append(nb::make_tuple(to_text(each.sender.str()), each.deadline));
+          if (const bool parks = each.verb == Message::kPark; parks || each.verb == Message::kLeave)
+            askers.append(nb::make_tuple(to_text(each.sender.str()), each.deadline, parks));
         }
         return askers;
       });
@@ -99,7 +101,16 @@ void bind_scopes(nb::module_& module) {
 
   struct Arrival {
     Return how;
-    std::shared_ptr<Returned> returned = {};
+    std::shared_ptr<void> claims = {};
+
+    bool begin() {
+      if (is_away() || !how.extra) {
+        claims = std::make_shared<Returned>(return_to_card(how));
+      } else {
+        claims = claim_for_weights(how);
+      }
+      return claims != nullptr;
+    }
   };
   nb::class_<Arrival>(module, "Arrival")
       .def(
@@ -108,11 +119,8 @@ void bind_scopes(nb::module_& module) {
             new (self) Arrival{{"request", false, index, extra, follows}};
           },
           "index"_a, "extra"_a, "follows"_a)
-      .def("__enter__",
-           [](Arrival& self) {
-             without_gil([&] { self.returned = std::make_shared<Returned>(return_to_card(self.how)); });
-           })
-      .def("__exit__", [](Arrival& self, nb::args) { self.returned.reset(); });
+      .def("__enter__", [](Arrival& self) { return without_gil([&] { return self.begin(); }); })
+      .def("__exit__", [](Arrival& self, nb::args) { self.claims.reset(); });
 }
 
 }  // namespace
@@ -138,6 +146,7 @@ void bind_neighbours(nb::module_& module) {
   module.def("reason_to_stay", reason_to_stay, "but_for_weights"_a = false);
   module.def("hold_others", [] { return without_gil([] { return exclude_others(kHeld, kHoldPatience); }); });
   module.def("release_others", [] { return lift(kHeld), !hold_has_refused; });
+  module.def("publish_size", [] { without_gil([] { Presence::own().publish(true); }); });
   module.def("join_service",
              [](std::uint64_t group, const std::string& name) { set_identity({group, name, true}); });
   module.def("make_room", [](int index, std::size_t size) {

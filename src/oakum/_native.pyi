@@ -306,7 +306,9 @@ class Arrival:
     """Brings the process back, and keeps ``extra`` more bytes of the GPU for it until the block ends."""
 
     def __init__(self, index: int, extra: int, follows: bool) -> None: ...
-    def __enter__(self) -> None: ...
+    def __enter__(self) -> bool:
+        """False if its context has stayed on the card, and must now leave for a neighbour who comes first."""
+
     def __exit__(self, *ending: object) -> None: ...
 
 def want_gate(is_wanted: bool, /) -> None:
@@ -330,6 +332,9 @@ def leave_card(reason: str, /) -> tuple[int, str]:
     """The bytes that are now on the host, and why the process has stayed, if it has. Raises ``InUse``."""
 
 def return_to_card() -> int: ...
+def publish_size() -> None:
+    """Tells the neighbours what the process holds now. During a hold no other thread can find that out."""
+
 def hold_others() -> bool:
     """Makes other threads' driver calls wait. False if one does not come out of the driver."""
 
@@ -344,16 +349,18 @@ class Role(enum.Enum):
     worker = 2
     allocation = 3
     returning = 4
-    measuring = 5
-    starting = 6
+    waking = 5
+    measuring = 6
+    starting = 7
 
 class Whereabouts(enum.Enum):
     present = 0
-    leaving = 1
-    away = 2
-    arriving = 3
-    waiting = 4
-    taking = 5
+    parked = 1
+    leaving = 2
+    away = 3
+    arriving = 4
+    waiting = 5
+    taking = 6
 
 @final
 class Entry:
@@ -366,6 +373,7 @@ class Entry:
     pid: int
     has_idle: int
     on_card: int
+    weights: int
     on_host: int
     updated: float
     since: float
@@ -387,8 +395,8 @@ class Listing:
 
     def publish(self, entries: list[Entry], /) -> None: ...
     def withdraw(self) -> None: ...
-    def askers(self) -> list[tuple[str, float]]:
-        """Reads the messages, and gives the name and deadline of each who asks this one to leave."""
+    def askers(self) -> list[tuple[str, float, bool]]:
+        """Reads the messages. Of each who asks for room: the name, the deadline, and if parking will do."""
 
 def card_of(index: int, /) -> str: ...
 def free_on_card(uuid: str, /) -> int | None:

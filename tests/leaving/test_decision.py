@@ -28,7 +28,11 @@ def claim(size, role="allocation", state="waiting", age=0.0, **fields):
 
 def decide(wanted, free, *entries):
     verdict, leaving = _native.decide(wanted, free, list(entries), NOW, PATIENCE)
-    return [each.name for each in leaving] or verdict
+    return [each.name + " parks" * (each.state.name == "parked") for each in leaving] or verdict
+
+
+def service(name, weights, contexts, **fields):
+    return entry(name, weights + contexts, "service", weights=weights, **fields)
 
 
 def test_the_longest_quiet_leave_and_only_as_many_as_are_needed():
@@ -49,6 +53,54 @@ def test_the_longest_quiet_leave_and_only_as_many_as_are_needed():
     ]
 
 
+def test_a_service_parks_if_its_weights_are_enough_and_the_last_used_keeps_its_contexts():
+    one, parked = service("one", 40, 10, quiet=5), service("parked", 0, 10, state="parked")
+    assert [decide(claim(size), 0, one) for size in (40, 41)] == [["one parks"], ["one"]]
+    assert [decide(claim(size), 0, one, parked) for size in (10, 40, 50, 60)] == [
+        ["parked"],
+        ["one parks"],
+        ["parked", "one parks"],
+        ["parked", "one"],
+    ]
+
+
+def test_no_program_leaves_so_that_a_service_may_keep_its_contexts():
+    assert decide(claim(45), 0, service("one", 40, 10, quiet=5), entry("program", 20)) == ["one"]
+
+
+def test_contexts_leave_room_for_that_of_a_neighbour_which_is_away():
+    one, parked = service("one", 40, 10, quiet=5), service("parked", 0, 10, state="parked")
+    away = entry("away", 0, state="away", on_host=50)
+    assert [decide(claim(size), 0, one, away) for size in (30, 31)] == [["one parks"], ["one"]]
+    assert [decide(claim(size), 0, one, parked, away) for size in (30, 31, 41)] == [
+        ["one parks"],
+        ["parked", "one parks"],
+        ["parked", "one"],
+    ]
+
+
+def test_a_turn_is_shorter_where_parking_will_end_it():
+    busy = service("busy", 40, 10, quiet=0, since=NOW - 1, swap_seconds=1)
+    assert [decide(claim(size), 0, busy) for size in (40, 41)] == [["busy parks"], "wait"]
+
+
+def test_a_parked_service_that_waits_gives_way_only_to_a_claim_that_needs_its_contexts_room():
+    busy = service("busy", 40, 10, quiet=0, since=NOW)
+    first, second = (service("parked", 0, 10, state="arriving") for _ in range(2))
+    waking = claim(40, "waking", group=second.group)
+
+    def verdict(other):
+        return decide(waking, 5, busy, first, second, other, waking)
+
+    assert [verdict(claim(size, "waking", age=1, group=first.group)) for size in (55, 56)] == [
+        "wait",
+        "give way",
+    ]
+    assert verdict(claim(56, "waking", age=-1, group=first.group)) == "wait"
+    assert verdict(claim(56, "returning", age=9, updated=NOW - 5)) == "wait"
+    assert verdict(claim(16, age=-1, group=busy.group)) == "give way"
+
+
 def test_those_that_cannot_leave_do_not_count():
     for fields in (
         {"has_idle": False},
@@ -61,11 +113,12 @@ def test_those_that_cannot_leave_do_not_count():
 
 
 def test_a_service_counts_with_its_workers_and_standbys():
-    service = entry("service", 20, "service")
-    workers = [entry("service", 30, "worker", group=service.group) for _ in range(2)]
-    assert decide(claim(80), 0, workers[0], service, workers[1]) == ["service"]
+    own = service("service", 20, 0)
+    workers = [entry("service", 30, "worker", group=own.group) for _ in range(2)]
+    assert decide(claim(80), 0, workers[0], own, workers[1]) == ["service"]
+    assert decide(claim(20), 0, workers[0], own, workers[1]) == ["service parks"]
     assert decide(claim(60), 0, *workers) == "wait"
-    assert decide(claim(80, group=service.group), 0, service, *workers) == "hopeless"
+    assert decide(claim(80, group=own.group), 0, own, *workers) == "hopeless"
 
 
 def test_a_busy_program_is_waited_for_and_a_busy_service_has_a_turn_of_several_swaps():
@@ -123,3 +176,22 @@ def test_whoever_is_asked_may_leave_and_is_needed_and_together_they_are_enough(s
         each.has_idle and each.quiet_since <= NOW - 0.5 and room - each.on_card < size <= room
         for each in leaving
     )
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(
+    st.integers(1, 300),
+    st.lists(st.tuples(st.integers(0, 100), st.integers(1, 30), st.floats(1, 5))),
+    st.booleans(),
+)
+def test_what_services_free_by_parking_or_leaving_is_enough(size, others, is_any_away):
+    entries = [
+        service("other", weights, contexts, quiet=quiet, state="present" if weights else "parked")
+        for weights, contexts, quiet in others
+    ]
+    held = {each.id: {"parked": each.weights, "away": each.on_card} for each in entries}
+    away = [entry("away", 0, state="away", on_host=1)] * is_any_away
+    verdict, leaving = _native.decide(claim(size), 0, entries + away, NOW, PATIENCE)
+    freed = [held[each.id][each.state.name] for each in leaving]
+    assert all(freed)
+    assert (sum(freed) >= size) == (verdict != "hopeless")

@@ -241,16 +241,16 @@ def test_the_folder_is_private_comes_back_after_a_cleaner_and_may_hold_anything(
         shutil.rmtree(folder)
         other.await_state("present")
         assert folder.stat().st_mode & 0o777 == 0o700
-        (real,) = folder.glob("*.entries1")
-        (folder / "dead.entries1").write_bytes(real.read_bytes())
-        (folder / "folder.entries1").mkdir()
+        (real,) = folder.glob("*.entries2")
+        (folder / "dead.entries2").write_bytes(real.read_bytes())
+        (folder / "folder.entries2").mkdir()
         (folder / "notes.txt").write_text("mine")
-        os.mkfifo(folder / "pipe.entries1")
-        garbled = stack.enter_context(open(folder / "garbled.entries1", "wb", buffering=0))
+        os.mkfifo(folder / "pipe.entries2")
+        garbled = stack.enter_context(open(folder / "garbled.entries2", "wb", buffering=0))
         garbled.write(random.Random(0).randbytes(5000)), fcntl.flock(garbled, fcntl.LOCK_EX)
         assert [each["pid"] for each in ps()["neighbours"]] == [other.pid]
         assert oakum.allocate(100 * MIB).size == 100 * MIB
-        assert [(folder / name).exists() for name in ("dead.entries1", "notes.txt")] == [False, True]
+        assert [(folder / name).exists() for name in ("dead.entries2", "notes.txt")] == [False, True]
 
 
 @isolated

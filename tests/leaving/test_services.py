@@ -10,7 +10,7 @@ import time
 import pytest
 
 import oakum
-from leaving.common import MIB, filled, free_memory, on_the_card
+from leaving.common import MIB, claims, filled, free_memory, on_the_card
 from oakum import _native
 from recovery.common import raises, start
 from service.common import kinds, pids, quietly, tidy
@@ -53,6 +53,18 @@ def counter(size, shared=0):
 
 def asleep(service):
     wait_until(lambda: service.health().state == "asleep")
+
+
+def states():
+    """Of the services, as their neighbours know them, oldest first."""
+    found = [each for each in _native.survey_neighbours() if each.role.name == "service"]
+    return [each.state.name for each in sorted(found, key=lambda each: each.pid)]
+
+
+def take(size):
+    """This process needs so much of the card for a moment."""
+    oakum.allocate(size).free()
+    oakum.empty_cache()
 
 
 @pytest.mark.parametrize("options", [{}, {"standby": 1, "concurrency": 2}, {"standby": 1, "limit": "200MiB"}])
@@ -159,6 +171,110 @@ def test_the_longest_quiet_makes_room_and_both_sides_hear_of_it():
     assert kinds(events).count(("sleep", "neighbour")) == kinds(events).count(("make_room", "neighbour")) == 2
 
 
+@pytest.mark.parametrize("standby", [0, 1])
+@isolated
+@tidy
+def test_only_the_weights_go_if_their_room_is_enough_and_the_contexts_when_it_is_not(standby):
+    events, contexts = quietly(), (1 + standby) * 20 * MIB
+    with oakum.Service(counter(20 * MIB, 150 * MIB), idle="needed", standby=standby) as service:
+        pid, _, mark = service.wait_ready()()
+        for calls in (2, 3):
+            take(200 * MIB)
+            asleep(service)
+            assert (states(), free_memory()) == (["parked"], 256 * MIB - contexts)
+            assert service() == (pid, calls, mark)
+            assert len(pids(service.wait_ready())) == 1 + standby
+        assert ("leave", "neighbour") not in kinds(events)
+        take(200 * MIB), take(250 * MIB)
+        wait_until(lambda: states() == ["away"])
+        assert (service.health().state, free_memory()) == ("asleep", 256 * MIB)
+        assert service() == (pid, 4, mark)
+
+
+@isolated
+@tidy
+def test_a_parked_service_leaves_altogether_once_it_has_been_idle_for_long_enough():
+    events = quietly()
+    with oakum.Service(counter(20 * MIB, 150 * MIB), idle=3) as service:
+        pid, _, mark = service()
+        take(200 * MIB)
+        wait_until(lambda: free_memory() == 256 * MIB and ("leave", "idle") in kinds(events))
+        assert service() == (pid, 2, mark)
+
+
+@pytest.mark.parametrize("trouble", ["killed", "restart", "reload", "filled"])
+@isolated
+@tidy
+def test_a_parked_worker_can_be_replaced(trouble):
+    def load(device):
+        count, kept = counter(MIB, 130 * MIB)(device), oakum.allocate(80 * MIB)
+        return lambda: kept.size and count()
+
+    quietly()
+    with oakum.Service(load, idle="needed") as service:
+        pid, _, mark = service()
+        take(150 * MIB)
+        wait_until(lambda: states() == ["parked"])
+        if trouble == "killed":
+            os.kill(pid, signal.SIGKILL)
+        elif trouble == "filled":
+            with filled(leave=8 * MIB), raises(oakum.Unavailable, "OutOfMemory"):
+                service()
+        getattr(service, "reload" if trouble == "reload" else "restart")()  # Two do not fit.
+        other, calls, kept = service()
+        assert (other != pid, calls, kept == mark) == (True, 1, trouble != "reload")
+
+
+@isolated
+@tidy
+def test_a_parked_workers_threads_may_ask_and_free_but_their_work_waits(tmp_path):
+    def load(device):
+        weights, codes = oakum.shared_weights(lambda: gpu_array(device, 200 * MIB)), []
+
+        def use():
+            driver.use()
+            stream, library = ctypes.c_void_p(driver.create_stream()), ctypes.PyDLL("libcuda.so.1")
+            (tmp_path / "ready").touch()
+            wait_until((tmp_path / "go").exists)
+            codes.extend([library.cuStreamQuery(stream), library.cuStreamDestroy_v2(stream)])
+            (tmp_path / "asked").touch()
+            codes.append(len(driver.read(weights.data.ptr, 4)))
+
+        (thread := threading.Thread(target=use, daemon=True)).start()
+        return lambda joins: (joins and thread.join(), os.getpid(), codes)[1:]
+
+    quietly()
+    with oakum.Service(load, idle="needed") as service:
+        pid, _ = service(False)
+        wait_until((tmp_path / "ready").exists)
+        take(100 * MIB)
+        wait_until(lambda: states() == ["parked"])
+        (tmp_path / "go").touch()
+        wait_until((tmp_path / "asked").exists)
+        assert service(True) == (pid, [0, 0, 4])
+
+
+@isolated(env={"OAKUM_WAIT": "10 min"})
+@tidy
+def test_a_parked_service_that_waits_leaves_for_a_request_that_needs_its_room(tmp_path):
+    events, gate = quietly(), Gate(tmp_path)
+
+    def load(device):
+        kept = oakum.allocate(150 * MIB)
+        return lambda grows: gate.hold() or oakum.allocate(100 * MIB).size if grows else kept.size
+
+    with oakum.Service(counter(20 * MIB, 150 * MIB), idle="needed", standby=1) as parked:
+        pid, _, mark = parked.wait_ready()()
+        with oakum.Service(load, idle="needed") as busy:
+            growing = busy.submit(True)
+            gate.await_arrivals()
+            waiting = parked.submit()
+            wait_until(lambda: [each.role.name for each in claims()] == ["waking"])
+            assert ("leave", "neighbour") not in kinds(events)
+            gate.open()
+            assert (growing.result(60), waiting.result(60)) == (100 * MIB, (pid, 2, mark))
+
+
 @isolated
 @tidy
 def test_a_service_without_idle_is_never_moved_and_the_error_names_it():
@@ -230,15 +346,12 @@ def test_wait_ready_is_not_undone_by_a_neighbour_while_a_standby_loads(tmp_path)
         hold_all_but_the_first(gate, tmp_path / "first")
         return lambda: kept.size
 
-    def claims():
-        return [each.since for each in _native.survey_neighbours() if each.state.name == "waiting"]
-
     with oakum.Service(load, idle="needed", standby=1) as service:
         ready = start(service.wait_ready)
         gate.await_arrivals()
         wait_until(lambda: any(each.role == "active" for each in service.health().workers))
         taken = start(oakum.allocate, 200 * MIB)
-        wait_until(lambda: taken.done() or any(time.monotonic() > since + 1 for since in claims()))
+        wait_until(lambda: taken.done() or any(time.monotonic() > each.since + 1 for each in claims()))
         assert ("sleep", "neighbour") not in kinds(events)
         gate.open()
         assert (ready.result(30), taken.result(30).size) == (service, 200 * MIB)

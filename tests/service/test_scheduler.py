@@ -76,15 +76,18 @@ class World:
                 case actions.Stop(worker, _):
                     assert not worker.requests
                     self.doomed.add(worker)
-                case actions.Leave(worker):
+                case actions.Park(worker):
                     assert not worker.requests
-                    self.leaving += [(worker, "released"), (worker, "left")]
+                    self.leaving.append((worker, "parked"))
+                case actions.Leave(worker):
+                    assert worker not in dict(self.leaving)
+                    self.leaving.append((worker, "left"))
                 case actions.Return(worker):
                     assert worker in self.living
                     assert worker not in dict(self.leaving)
                 case actions.Vacate(version, device):
                     mapped = [
-                        each for each in version.pools[device].workers if (each, "released") in self.leaving
+                        each for each in version.pools[device].workers if (each, "parked") in self.leaving
                     ]
                     assert not [each for each in mapped if each not in self.doomed], (
                         "weights freed while mapped"
@@ -168,7 +171,7 @@ class World:
     def go_on_leaving(self):
         worker, step = self.leaving.pop(0)
         if worker in self.living:
-            self.scheduler.released(worker, self.now) if step == "released" else self.scheduler.left(
+            self.scheduler.parked(worker, self.now) if step == "parked" else self.scheduler.left(
                 worker, MIB, self.now
             )
         self.catch_up()
@@ -288,9 +291,15 @@ class Service(RuleBasedStateMachine):
                 self.scheduler.load_failed(worker, Problem("Unavailable", "no"), self.world.now, **how)
             self.world.doomed.add(worker)
 
-    @rule()
-    def a_neighbour_asks(self):
-        self.scheduler.leave_for("neighbour", "cuda:0", self.world.now + 2, self.world.now)
+    @rule(parks=st.booleans())
+    def a_neighbour_asks(self, parks):
+        self.scheduler.leave_for("neighbour", "cuda:0", self.world.now + 2, self.world.now, parks=parks)
+
+    @rule(number=picks)
+    def a_parked_worker_gives_way(self, number):
+        returning = [each for each in self.world.healthy(State.loading) if each.has_loaded]
+        for worker in self.pick([each for each in returning if not each.size_away], number):
+            self.scheduler.gave_way(worker, self.world.now)
 
     @rule(number=picks, count=st.integers(1, 3), pauses=st.booleans())
     def requests_start(self, number, count, pauses):

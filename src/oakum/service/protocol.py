@@ -356,15 +356,21 @@ class Exit(Message):
     parks: bool
 
 
-class Leave(Message):
-    """The worker leaves its GPU, or exits if it cannot. ``parks`` is as in ``Exit``."""
+class Park(Message):
+    """The worker unmaps the shared weights, or exits if it cannot. ``copies`` is ``Exit``'s ``parks``."""
 
-    parks: bool
+    copies: bool
     reason: str
 
 
-class Released(Message):
-    """A worker that is leaving has unmapped the shared weights."""
+class Parked(Message):
+    pass
+
+
+class Leave(Message):
+    """A worker that is parked leaves its GPU, or exits if it cannot."""
+
+    reason: str
 
 
 class Left(Message):
@@ -379,6 +385,10 @@ class Return(Message):
 
 class Returned(Message):
     pass
+
+
+class GaveWay(Message):
+    """A parked worker has not returned, because a neighbour that comes first needs its context's room."""
 
 
 class StepAside(Message):
@@ -467,6 +477,6 @@ to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Not
 from_template = decoder(Importing, Spoiled)
 to_template = decoder(Imports, Fork, Prefork)
 from_worker = decoder(
-    Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note, Released, Left, Returned, StepAside
+    Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note, Parked, Left, Returned, GaveWay, StepAside
 )
-to_worker = decoder(Runs, Credit, Release, Exit, Leave, Return)
+to_worker = decoder(Runs, Credit, Release, Exit, Park, Leave, Return)

@@ -79,11 +79,18 @@ class Stop(Action):
     parks: bool
 
 
-class Leave(Action):
-    """Asks an idle worker to leave its GPU. One that cannot exits."""
+class Park(Action):
+    """Asks an idle worker to unmap the shared weights. One that could not go on to leave exits."""
 
     worker: Worker
-    parks: bool
+    copies: bool
+    reason: str
+
+
+class Leave(Action):
+    """Asks a parked worker to leave its GPU. One that cannot exits."""
+
+    worker: Worker
     reason: str
 
 

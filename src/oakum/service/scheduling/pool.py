@@ -11,6 +11,7 @@ from oakum.service.scheduling.actions import (
     Kill,
     Leave,
     Notify,
+    Park,
     Recall,
     Return,
     Start,
@@ -30,6 +31,7 @@ _BACKOFF = (0.1, 0.2, 2.0, 4.0, 8.0, 15.0, 30.0)
 _WAKING_GRACE = 1.0
 # Where workers must be stopped before they are replaced, one long request holds up the others only so long.
 _TURN_SECONDS = 1.0
+_UNMAPPED = State.parked, State.leaving, State.away
 
 
 class Pool:
@@ -44,6 +46,10 @@ class Pool:
         self.isolating: Worker | None = None
         """The one that is running a suspect."""
         self.is_awake = not is_fallback
+        self.is_asleep = False
+        """Since it was last awake, all of its workers have been parked or gone."""
+        self.keeps_contexts = False
+        """Its workers stay parked, since the room of its weights is all that a neighbour has needed."""
         self.is_starting = True
         """No worker has been ready since it was made or woken."""
         self.is_importing = False
@@ -104,10 +110,10 @@ class Pool:
     def standing(self, now: float) -> Standing:
         busy = [worker for worker in self.workers if worker.requests]
         state = "arriving" if self.is_starting and not self.trouble else "present"
-        if self._is_vacating or self.having(State.leaving):
+        if self._is_vacating or self.having(State.parking, State.leaving):
             state = "leaving"
         elif not self.is_awake:
-            state = "away"
+            state = "parked" if self.having(State.parked) else "away"
         obstacle = "it has a stream open" if any(map(_streams, busy)) else ""
         if any(not self._overlong.isdisjoint(worker.requests) for worker in busy):
             obstacle = obstacle or "it is running a long request"
@@ -128,7 +134,7 @@ class Pool:
         They exit, unless ``keeps_for`` gives the reason of a sleep from which they are to return.
         """
         self._sleeps_for = keeps_for or self._sleeps_for
-        self.is_awake, self._is_outage_reported = False, False
+        self.is_awake = self._is_outage_reported = self.keeps_contexts = False
         self._is_vacating, self._stay_at = True, math.inf
         self._must_park = parks and bool(self.having(State.active, State.standby, State.draining))
         self.forget_failures()
@@ -139,10 +145,10 @@ class Pool:
             worker.is_kept = is_fit and bool(keeps_for) and self.device != CPU
             self.retire(worker, now)
 
-    def make_room(self, now: float, deadline: float) -> None:
+    def make_room(self, now: float, deadline: float, *, keeps_contexts: bool = False) -> None:
         """It sleeps for a neighbour, who waits until then."""
         self.sleep(now, keeps_for="neighbour")
-        self._stay_at = deadline
+        self._stay_at, self.keeps_contexts = deadline, keeps_contexts
 
     def stay_if_overdue(self, now: float) -> float:
         """New requests must not wait behind a long one for a neighbour that has given up."""
@@ -166,12 +172,14 @@ class Pool:
     def _keep_none(self, now: float) -> None:
         for worker in self.workers:
             worker.is_kept = False
-        for worker in self.having(State.leaving, State.away):
+        for worker in self.having(State.parking, *_UNMAPPED):
             self.retire(worker, now)
 
-    def note_left(self, worker: Worker, size: int, now: float) -> None:
-        self._move(worker, State.away, now)
-        worker.size_away, worker.kill_at, worker.is_kept = size, math.inf, False
+    def note_rest(self, worker: Worker, state: State, size_away: int, now: float) -> None:
+        """It is parked, or away."""
+        self._move(worker, state, now)
+        worker.size_away, worker.kill_at = size_away, math.inf
+        worker.is_kept, worker.is_accounted_for = False, True
 
     def restart(self, now: float) -> None:
         self._keep_none(now)
@@ -188,21 +196,19 @@ class Pool:
         self._start_at, self._is_outage_reported = 0.0, False
 
     def retire(self, worker: Worker, now: float) -> None:
-        """It exits in good order, or leaves if it is kept, once it has finished its requests."""
+        """It exits in good order, or parks if it is kept, once it has finished its requests."""
         if worker.state is State.loading and not worker.has_loaded:
             self.kill(worker, now)
         elif worker.requests:
             self._move(worker, State.draining, now)
         elif worker.state is not State.exiting:
-            parks = self._must_park and worker.state not in (State.leaving, State.away)
+            parks = self._must_park and worker.state not in (State.parking, *_UNMAPPED)
             self._must_park &= not parks
             is_slow = parks or worker.is_kept
-            self._move(worker, State.leaving if worker.is_kept else State.exiting, now)
-            worker.is_accounted_for, worker.has_released = True, False
+            self._move(worker, State.parking if worker.is_kept else State.exiting, now)
+            worker.is_accounted_for = True
             worker.kill_at = now + ((self._plan.load_timeout or math.inf) if is_slow else EXIT_SECONDS)
-            self._out.append(
-                Leave(worker, parks, self._sleeps_for) if worker.is_kept else Stop(worker, parks)
-            )
+            self._out.append(Park(worker, parks, self._sleeps_for) if worker.is_kept else Stop(worker, parks))
 
     def count_towards_limits(self, worker: Worker, answered: int, is_too_large: bool) -> bool:
         """Returns whether it has just passed one."""
@@ -296,7 +302,13 @@ class Pool:
             self._move(worker, State.active, now)
         if may_sleep:
             due = min(due, self._sleep_if_idle(now))
-        if self._is_vacating and all(worker.has_released for worker in self.on_device):
+        for worker in [] if self.keeps_contexts else self.having(State.parked):
+            self._move(worker, State.leaving, now)
+            worker.kill_at = now + (self._plan.load_timeout or math.inf)
+            self._out.append(Leave(worker, self._sleeps_for))
+        has_settled = self.having(State.parked, State.away) == self.workers
+        self.is_asleep = not self.is_awake and (self.is_asleep or has_settled)
+        if self._is_vacating and self.having(*_UNMAPPED) == self.workers:
             self._out.append(Vacate(self.version, self.device))
             self._is_vacating, self._budget = False, self._budget if self.workers else None
         if may_start and self.is_awake and not self._is_vacating and not self._bring_back(now):
@@ -364,13 +376,14 @@ class Pool:
 
     def _bring_back(self, now: float) -> bool:
         """One returns first, and makes room for all. True while new workers must wait for that."""
-        away = sorted(self.having(State.away), key=lambda each: -each.used_at)  # The warmest will serve.
+        away = self.having(State.parked, State.away)
+        away.sort(key=lambda each: -each.used_at)  # The warmest will serve.
         is_making_room = any(away or each.has_loaded for each in self.having(State.loading))
-        if self.having(State.leaving) or (self.is_starting and is_making_room):
+        if self.having(State.parking, State.leaving) or (self.is_starting and is_making_room):
             return True
         for worker in away[:1] if self.is_starting else away:
             self._move(worker, State.loading, now)
-            worker.is_accounted_for = worker.has_released = False
+            worker.is_accounted_for = False
             others = sum(each.size_away for each in away[1:]) if self.is_starting else None
             self._out.append(Return(worker, others))
         return self.is_starting and bool(away)
@@ -402,12 +415,12 @@ class Pool:
 
     def _sleep_if_idle(self, now: float) -> float:
         idle = self._plan.idle
-        if idle is None or not self.is_awake or not self.having(State.active):
+        if idle is None or not self.having(State.active if self.is_awake else State.parked):
             return math.inf
         if self.having(State.loading) or any(worker.requests for worker in self.workers):
             return now + idle
         quiet_since = max(self.used_at, self._ready_at + (0 if self.used_at else self._grace))
-        if now < quiet_since + idle or not (self.is_complete or self.trouble):
+        if now < quiet_since + idle or (self.is_awake and not (self.is_complete or self.trouble)):
             return max(quiet_since + idle, now + 0.01)
         self._out.append(Emit("sleep", self.device, "idle", {"seconds": idle}))
         self.sleep(now, keeps_for="idle")

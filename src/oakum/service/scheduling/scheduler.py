@@ -67,12 +67,13 @@ class Scheduler:
 
     # From neighbours
 
-    def leave_for(self, neighbour: str, device: str, deadline: float, now: float) -> None:
-        """What is waiting wakes the pool again, and it then takes its turn."""
+    def leave_for(self, neighbour: str, device: str, deadline: float, now: float, *, parks: bool) -> None:
+        """With ``parks`` only the weights go. What is waiting wakes the pool again, to take its turn."""
         standing = self.standing(device, now)
-        if self._plan.idle and standing.state == "present" and not (standing.obstacle or self.is_closing):
+        has_more_to_give = standing.state == "present" or (standing.state == "parked" and not parks)
+        if self._plan.idle and has_more_to_give and not (standing.obstacle or self.is_closing):
             self.actions.append(Emit("sleep", device, "neighbour", {"neighbour": neighbour}))
-            self.versions.current.pools[device].make_room(now, deadline)
+            self.versions.current.pools[device].make_room(now, deadline, keeps_contexts=parks)
             self._settle(now)
 
     # From clients
@@ -169,18 +170,26 @@ class Scheduler:
                 worker.pool.version.methods = methods
             self._settle(now)
 
-    def released(self, worker: Worker, now: float) -> None:
-        worker.has_released = worker.state is State.leaving
-        self._settle(now)
+    def parked(self, worker: Worker, now: float) -> None:
+        if worker.state is State.parking:
+            worker.pool.note_rest(worker, State.parked, 0, now)
+            self._settle(now)
 
     def left(self, worker: Worker, size: int, now: float) -> None:
         if worker.state is State.leaving:
-            worker.pool.note_left(worker, size, now)
+            worker.pool.note_rest(worker, State.away, size, now)
             self._settle(now)
 
     def returned(self, worker: Worker, now: float) -> None:
         if worker.state is State.loading:
             worker.pool.welcome(worker, 0, None, now)
+            self._settle(now)
+
+    def gave_way(self, worker: Worker, now: float) -> None:
+        """The contexts leave, and it then waits as any that is away."""
+        if worker.state is State.loading:
+            worker.pool.note_rest(worker, State.parked, 0, now)
+            worker.pool.keeps_contexts = False
             self._settle(now)
 
     def stepped_aside(self, worker: Worker, now: float) -> None:

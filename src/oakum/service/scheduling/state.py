@@ -91,13 +91,16 @@ class Lane:
 
 
 class State(enum.Enum):
-    """A worker only ever moves down this list, except that one which is away goes back to ``loading``."""
+    """A worker only ever moves down this list, except that one which is parked or away may load again."""
 
     loading = "loading"
     standby = "standby"
     active = "active"
     draining = "draining"
     """It finishes its requests, and takes no more."""
+    parking = "parking"
+    parked = "parked"
+    """It has let go of the shared weights, and its context is still on the GPU."""
     leaving = "leaving"
     away = "away"
     """Its process lives, and holds nothing on the GPU."""
@@ -139,8 +142,6 @@ class Worker:
     """A restart is to replace it."""
     is_kept: bool = False
     """Its pool is going to sleep, and it is to leave the GPU without exiting."""
-    has_released: bool = False
-    """It is leaving, and has let go of the shared weights."""
     size_away: int = 0
     answered: int = 0
     limit_passed: str | None = None

@@ -156,6 +156,7 @@ class Versions:
     def _make_way(self, now: float) -> None:
         self.is_making_way = True
         for pool in self.current.primary:
+            pool.keeps_contexts = False
             if pool.is_awake:
                 self._out.append(Emit("sleep", pool.device, "reload"))
                 pool.sleep(now)
@@ -211,7 +212,7 @@ class Versions:
         if self.is_making_way or (awake and all(pool.is_starting and not pool.trouble for pool in awake)):
             return "starting", any(pool.has_loaded for pool in pools), None
         if not awake:
-            return "ready" if any(pool.on_device for pool in pools) else "asleep", True, None
+            return "asleep" if all(pool.is_asleep for pool in pools) else "ready", True, None
         reasons = [pool.trouble.text.partition("\n")[0] for pool in awake if pool.trouble]
         if all(pool.is_down for pool in pools):
             falls_back = any(each.fallback for each in rules) and not self.current.pools[CPU].is_down

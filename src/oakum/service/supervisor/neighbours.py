@@ -53,8 +53,9 @@ class Neighbours:
             self._loop.watch(place.watched, partial(self._listen, device))
 
     def _listen(self, device: str) -> None:
-        for asker, deadline in self._places[device].listing.askers()[:1]:
-            self._scheduler.leave_for(asker, device, deadline, time.monotonic())
+        askers = self._places[device].listing.askers()
+        for asker, deadline, parks in sorted(askers, key=lambda each: each[2])[:1]:  # Whoever needs the most.
+            self._scheduler.leave_for(asker, device, deadline, time.monotonic(), parks=parks)
         self.publish()
 
     def _entry(self, device: str, card: str, group: int) -> _native.Entry:
@@ -67,6 +68,6 @@ class Neighbours:
             standing.quiet_since,
             standing.obstacle,
         )
-        entry.on_card = sum(version.pools[device].shared_bytes for version in versions)
+        entry.on_card = entry.weights = sum(version.pools[device].shared_bytes for version in versions)
         entry.on_host = sum(version.source.store.parked_bytes(device) for version in versions)
         return entry

@@ -227,8 +227,10 @@ class Supervisor:
                 workers.start(worker)
             case actions.Stop(worker, parks):
                 worker.process.channel.tell(protocol.Exit(parks))
-            case actions.Leave(worker, parks, reason):
-                worker.process.channel.tell(protocol.Leave(parks, reason))
+            case actions.Park(worker, copies, reason):
+                worker.process.channel.tell(protocol.Park(copies, reason))
+            case actions.Leave(worker, reason):
+                worker.process.channel.tell(protocol.Leave(reason))
             case actions.Return(worker, others):
                 worker.process.channel.tell(protocol.Return(others))
             case actions.Kill(worker):

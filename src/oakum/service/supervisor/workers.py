@@ -13,6 +13,7 @@ from oakum.service import ledgers, processes, protocol, status
 from oakum.service.logs import Output
 from oakum.service.protocol import CPU, Block, Plan, Problem
 from oakum.service.scheduling.actions import Emit
+from oakum.service.scheduling.pool import Pool
 from oakum.service.scheduling.scheduler import Scheduler
 from oakum.service.scheduling.state import Notice, Request, State, Worker, id_of
 from oakum.service.scheduling.versions import Version
@@ -143,13 +144,13 @@ class Workers:
                 pool = version.pools[device]
                 is_calm = all(now > each.since + _PREFORK_SECONDS for each in pool.workers)
                 is_loaded = pool.is_settled and not pool.having(State.loading, State.exiting)
-                if not pool.is_awake:
+                if not (pool.is_awake or _is_parked(pool)):
                     template.drop_prefork()
                 elif device != protocol.CPU and is_loaded and is_calm:
                     template.prefork()
 
     def end_prefork(self, version: Version, device: str) -> None:
-        if template := version.source.templates.get(device):
+        if (template := version.source.templates.get(device)) and not _is_parked(version.pools[device]):
             # A sleeping service must hold nothing, but an old version must not hold up the new one.
             template.drop_prefork(waits=version is self._scheduler.versions.current)
 
@@ -300,12 +301,14 @@ class Workers:
             case protocol.Mismatch(variable):
                 self.template(version, worker.device).unlearn(variable)
                 scheduler.discard(worker, now)
-            case protocol.Released():
-                scheduler.released(worker, now)
+            case protocol.Parked():
+                scheduler.parked(worker, now)
             case protocol.Left(size):
                 scheduler.left(worker, size, now)
             case protocol.Returned():
                 scheduler.returned(worker, now)
+            case protocol.GaveWay():
+                scheduler.gave_way(worker, now)
             case protocol.StepAside():
                 scheduler.stepped_aside(worker, now)
             case protocol.LoadFailed(error, lacked_room, may_pass):
@@ -328,6 +331,10 @@ class Workers:
         if len(peer.channel.unsent) > _MOST_UNSENT:
             process.channel.read(False)
             self._clients.hold_back(peer, partial(process.channel.read, True))
+
+
+def _is_parked(pool: Pool) -> bool:
+    return pool.keeps_contexts and bool(pool.on_device)
 
 
 def _recall_all(worker: Worker) -> set[Request]:

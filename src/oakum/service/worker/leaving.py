@@ -1,57 +1,82 @@
-"""A worker leaves its card without ending, and comes back. One that cannot do either exits."""
+"""A worker parks its weights, leaves its card without ending, and comes back. One that cannot exits."""
 
 import sys
+from collections.abc import Callable
 
 from oakum import _native
 from oakum.core.errors import OakumError
 from oakum.core.events import emit
 from oakum.memory import caches
 from oakum.service import weights
-from oakum.service.protocol import Leave, Left, Released, Return, Returned, StepAside
+from oakum.service.protocol import GaveWay, Leave, Left, Park, Parked, Return, Returned, StepAside
 from oakum.service.worker import exiting
 from oakum.service.worker.forwarding import Forwarder
 
 
-def leave(order: Leave, index: int, forwarder: Forwarder) -> None:
-    if order.parks:
-        weights.park()
-    if not weights.is_connected():  # It is only a thread of its caller's.
-        sys.exit()
-    try:
-        size, obstacle = 0, _native.reason_to_stay(but_for_weights=True)
-        if not obstacle:
-            size, obstacle = _move_out(order.reason, index, forwarder)
-    except OakumError as error:
-        obstacle = str(error)
-    if obstacle:
-        _native.release_others()
-        text = f"The worker exits, and another will load: {obstacle}."
-        emit("unload", f"cuda:{index}", "worker", order.reason, text=text)
-        sys.exit()
-    forwarder.tell(Left(size))
+class Absence:
+    """While it is parked it calls no framework, since a thread that waits for the GPU may have its locks."""
 
+    def __init__(self, index: int, forwarder: Forwarder) -> None:
+        self._index, self._forwarder = index, forwarder
+        self._is_parked = False
 
-def _move_out(reason: str, index: int, forwarder: Forwarder) -> tuple[int, str]:
-    """From the hold on it takes no lock, since a thread that waits for the GPU may have any."""
-    exiting.flush_files()  # It may be killed while it waits to return.
-    caches.empty_cache(index)
-    if not _native.hold_others():
-        return 0, "one of its threads is using the GPU"
-    weights.unmap()
-    forwarder.tell(Released())
-    return _native.leave_card(reason)
+    def park(self, order: Park) -> None:
+        if self._is_parked:  # The order has crossed its giving way.
+            self._forwarder.tell(Parked())
+            return
+        if order.copies:
+            weights.park()
+        if not weights.is_connected():  # It is only a thread of its caller's.
+            sys.exit()
+        self._do_or_exit(self._unmap, order.reason)
+        self._is_parked = True
+        self._forwarder.tell(Parked())
+        _native.publish_size()
+        exiting.flush_files()  # It may be killed before it returns. This is slow, so it comes last.
 
+    def leave(self, order: Leave) -> None:
+        def checkpoint() -> str:
+            size, obstacle = _native.leave_card(order.reason)
+            if not obstacle:
+                self._forwarder.tell(Left(size))
+            return obstacle
 
-def come_back(order: Return, index: int, forwarder: Forwarder) -> None:
-    is_first = order.others is not None
-    extra = (order.others or 0) + is_first * weights.gpu_bytes()
-    try:
-        with _native.Arrival(index, extra, follows=not is_first):
-            is_whole = weights.map_again()
-    except OakumError:  # The next worker's load meets the same trouble, and reports it.
-        is_whole = False
-    if _native.release_others() and is_whole:
-        forwarder.tell(Returned())
-    else:
-        forwarder.tell(StepAside())
-        sys.exit()
+        self._do_or_exit(checkpoint, order.reason)
+
+    def come_back(self, order: Return) -> None:
+        is_first = order.others is not None
+        extra = (order.others or 0) + is_first * weights.gpu_bytes()
+        try:
+            with _native.Arrival(self._index, extra, follows=not is_first) as has_room:
+                is_whole = has_room and weights.map_again()
+        except OakumError:  # The next worker's load meets the same trouble, and reports it.
+            has_room, is_whole = True, False
+        if not has_room:
+            self._forwarder.tell(GaveWay())
+        elif _native.release_others() and is_whole:
+            self._is_parked = False
+            self._forwarder.tell(Returned())
+        else:
+            self._forwarder.tell(StepAside())
+            sys.exit()
+
+    def _unmap(self) -> str:
+        if obstacle := _native.reason_to_stay(but_for_weights=True):
+            return obstacle
+        caches.empty_cache(self._index)
+        if not _native.hold_others():
+            return "one of its threads is using the GPU"
+        weights.unmap()
+        return ""
+
+    def _do_or_exit(self, step: Callable[[], str], reason: str) -> None:
+        """``step`` returns what was in its way, if anything."""
+        try:
+            obstacle = step()
+        except OakumError as error:
+            obstacle = str(error)
+        if obstacle:
+            _native.release_others()
+            text = f"The worker exits, and another will load: {obstacle}."
+            emit("unload", f"cuda:{self._index}", "worker", reason, text=text)
+            sys.exit()

@@ -10,13 +10,13 @@ from typing import NoReturn
 
 from oakum import _native
 from oakum.service import weights
-from oakum.service.protocol import Block, Credit, Exit, Leave, Release, Return, Runs
+from oakum.service.protocol import Block, Credit, Exit, Leave, Park, Release, Return, Runs
 from oakum.service.transport.channel import Channel, File
 from oakum.service.transport.inbox import Inbox
 from oakum.service.transport.spinning import Spinner
-from oakum.service.worker import leaving
 from oakum.service.worker.backlog import Backlog
 from oakum.service.worker.handlers import Handler, Handlers
+from oakum.service.worker.leaving import Absence
 from oakum.service.worker.request import Request
 from oakum.service.worker.running import Runner
 
@@ -30,7 +30,7 @@ class Server:
         self._channel, self._runner, self._has_batches = channel, runner, handlers.has_batches
         self._backlog = Backlog(runner, handlers, self._forget)
         runner.await_credit = self._await_credit
-        self._inbox = Inbox()
+        self._inbox, self._absence = Inbox(), Absence(runner.device._ordinal, runner.forwarder)
         self._arenas: weakref.WeakValueDictionary[int, File] = weakref.WeakValueDictionary()
         """Each is held by the requests that lie in it."""
         self._streams: dict[int, Request] = {}
@@ -89,10 +89,12 @@ class Server:
                 weights.park()
             _native.release_others()
             sys.exit()
+        elif type(message) is Park:
+            self._absence.park(message)
         elif type(message) is Leave:
-            leaving.leave(message, self._runner.device._ordinal, self._runner.forwarder)
+            self._absence.leave(message)
         elif type(message) is Return:
-            leaving.come_back(message, self._runner.device._ordinal, self._runner.forwarder)
+            self._absence.come_back(message)
         return message is not None
 
     def _accept(self, message: Runs, files: list[File] | None) -> None:

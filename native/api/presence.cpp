@@ -112,7 +112,7 @@ void Presence::publish(bool measures) {
         bytes += uncounted_[gpu].value_or(neighbours::usual_context(Gpu::at(gpu).context));
     }
     shares_ = shares;
-    entry_.obstacle = {reason_to_stay()};
+    entry_.obstacle = {reason_to_stay(entry_.role == neighbours::Role::kWorker)};
   }
   write();
 }

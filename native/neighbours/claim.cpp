@@ -50,10 +50,10 @@ Entry new_claim(const Context& context, Role role) {
 }
 
 // It changes when the card's free memory is likely to have.
-std::size_t fingerprint(const std::vector<Entry>& entries) {
+std::size_t fingerprint(const std::vector<Entry>& entries, const Entry& claim) {
   std::size_t sum = 0;
   for (const Entry& each : entries)
-    sum += each.is_claim() && each.state != State::kTaking ? 0 : each.on_card + 1;
+    sum += each.id == claim.id || (each.is_claim() && each.state != State::kTaking) ? 0 : each.on_card + 1;
   return sum;
 }
 
@@ -124,11 +124,17 @@ std::vector<Entry> Claim::survey(Message::Verb verb, bool waits) {
   return ask_around(&entry_, verb, waits ? &silent_ : nullptr);
 }
 
+void Claim::measure(const std::vector<Entry>& entries) {
+  free_ = free_on_card(entry_.card.str()).value_or(0);
+  measured_with_ = fingerprint(entries, entry_);
+  measured_at_ = seconds_now();
+}
+
 // Each claimant writes before it reads, so of two that take at once at least one sees the other.
 Decision Claim::confirm() {
   publish(State::kTaking);
   const std::vector<Entry> entries = survey(Message::kReport, true);
-  free_ = free_on_card(entry_.card.str()).value_or(0);
+  measure(entries);
   const Decision decision = decide(entry_, free_, entries, seconds_now(), patience());
   if (decision.verdict != Decision::kTake) publish(State::kWaiting);
   return decision;
@@ -150,8 +156,7 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
   entry_.on_card = bytes;
   has_waited_ = false;
   expect_claims();
-  double asked_at = seconds_now(), measured_at = asked_at;
-  std::size_t measured_with = 0;
+  double asked_at = seconds_now();
   bool has_said = false, may_ask = true;
   for (Decision decision = confirm(); decision.verdict != Decision::kTake;) {
     has_waited_ = true;
@@ -180,11 +185,8 @@ Claim::Outcome Claim::await(std::size_t bytes, double deadline, bool waits_for_a
       publish(State::kWaiting);
     }
     const std::vector<Entry> entries = asks ? survey(Message::kReport, false) : read_entries();
-    if (std::exchange(measured_with, fingerprint(entries)) != fingerprint(entries) ||
-        seconds_now() > measured_at + kMeasure) {
-      free_ = free_on_card(entry_.card.str()).value_or(0);
-      measured_at = seconds_now();
-    }
+    if (fingerprint(entries, entry_) != measured_with_ || seconds_now() > measured_at_ + kMeasure)
+      measure(entries);
     decision = decide(entry_, free_, entries, seconds_now(), patience());
     if (decision.verdict != Decision::kWait && !(has_said && decision.verdict == Decision::kHopeless))
       decision = confirm();

@@ -48,13 +48,15 @@ class Claim {
  private:
   void publish(State state);
   std::vector<Entry> survey(Message::Verb verb, bool waits);
+  void measure(const std::vector<Entry>& entries);
   Decision confirm();
   void ask_to_leave(const std::vector<Entry>& neighbours, double deadline);
 
   const int gpu_;
   Listing listing_{false};
   Entry entry_;
-  std::size_t free_ = 0;
+  std::size_t free_ = 0, measured_with_ = 0;
+  double measured_at_ = 0;
   bool has_trimmed_ = false, has_waited_ = false;
   std::set<std::pair<std::uint64_t, State>> asked_;
   std::vector<std::uint64_t> silent_;

@@ -358,6 +358,26 @@ def test_wait_ready_is_not_undone_by_a_neighbour_while_a_standby_loads(tmp_path)
     taken.result().free(), oakum.empty_cache()
 
 
+@isolated
+@tidy
+def test_a_service_that_is_loading_with_its_weights_mapped_is_waited_for(tmp_path):
+    gate = Gate(tmp_path)
+    quietly()
+
+    def load(device):
+        count = counter(MIB, 200 * MIB)(device)
+        gate.hold()
+        return count
+
+    with oakum.Service(load, idle="needed") as service:
+        gate.await_arrivals()
+        taken = start(take, 100 * MIB)
+        wait_until(lambda: taken.done() or any(time.monotonic() > each.since + 0.5 for each in claims()))
+        gate.open()
+        taken.result(30)
+        assert service()[1] == 1
+
+
 @isolated(env={"OAKUM_WAIT": "10 min"})
 @tidy
 def test_two_whose_standbys_each_need_the_other_to_leave_both_get_ready(tmp_path):

@@ -9,7 +9,9 @@ import sys
 
 import pytest
 
+import oakum
 from leaving.common import MIB, PROGRAMS, RUN, Program, filled, on_the_card
+from service.common import kinds, quietly
 from support import isolated
 from support.conformance import expect, run_checks
 
@@ -150,3 +152,39 @@ def test_a_jupyter_kernel_leaves_between_two_cells(tmp_path, machine):
         wait_until(lambda: notebook.pid not in on_the_card())
         assert notebook.ask(CELLS[machine][1]) == notebook.pid
         assert notebook.finish() == 0
+
+
+@needs("torch")
+@pytest.mark.whole_card
+@isolated(on="gpu", timeout=120)
+def test_two_models_with_cuda_graphs_swap_only_their_weights_and_give_the_same_answers():
+    def load(device):
+        import torch
+
+        def build():
+            torch.manual_seed(0)
+            return torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, False, str(device)) for _ in range(8)))
+
+        model, given = oakum.shared_weights(build), torch.zeros(1, 8192, device=str(device))
+        with torch.no_grad():
+            model(given)
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                result = model(given)
+
+        def run(value):
+            given.fill_(value), graph.replay()
+            return os.getpid(), result.tolist()
+
+        return run
+
+    events = quietly()
+    with filled(leave=4600 * MIB), oakum.Service(load, idle="needed") as one:
+        expected = [one(value)[1] for value in range(4)]
+        with oakum.Service(load, idle="needed") as other:
+            pids = [each(0)[0] for each in (other, one)]
+            events.clear()
+            for value in range(1, 4):
+                assert [each(value) for each in (other, one)] == [(pid, expected[value]) for pid in pids]
+    assert expected[1] != expected[2]
+    assert kinds(events).count(("sleep", "neighbour")) == 6
+    assert ("leave", "neighbour") not in kinds(events)

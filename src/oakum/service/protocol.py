@@ -402,7 +402,12 @@ class Ready(Message):
     methods: dict[str, Rules]
     yields: dict[str, bool]
     """For every method, whether it is a generator."""
-    card: str | None = None
+
+
+class OnCard(Message):
+    """The UUID of the worker's GPU. It comes with shared weights, and before ``Ready``."""
+
+    card: str
 
 
 class Mismatch(Message):
@@ -477,6 +482,18 @@ to_client = decoder(Welcome, Receipt, Answer, Answers, Item, Raised, Failed, Not
 from_template = decoder(Importing, Spoiled)
 to_template = decoder(Imports, Fork, Prefork)
 from_worker = decoder(
-    Ready, Mismatch, LoadFailed, Yielded, Replies, Faulted, Note, Parked, Left, Returned, GaveWay, StepAside
+    OnCard,
+    Ready,
+    Mismatch,
+    LoadFailed,
+    Yielded,
+    Replies,
+    Faulted,
+    Note,
+    Parked,
+    Left,
+    Returned,
+    GaveWay,
+    StepAside,
 )
 to_worker = decoder(Runs, Credit, Release, Exit, Park, Leave, Return)

@@ -29,9 +29,10 @@ class Neighbours:
             self._places[device] = _Place()
         return self._places[device].listing.id
 
-    def note_card(self, device: str, card: str | None) -> None:
+    def note_card(self, device: str, card: str) -> None:
         if device in self._places:
             self._places[device].card = card
+            self.publish()
 
     def publish(self) -> None:
         for device, place in self._places.items():

@@ -291,8 +291,9 @@ class Workers:
                     self._clients.tell(peer, protocol.Item(request.id, worker.device, parcel), files)
                 elif isinstance(parcel, Block):
                     process.channel.tell(protocol.Release(parcel))
-            case protocol.Ready(footprint, limit, imports, methods, yields, card):
+            case protocol.OnCard(card):
                 self.neighbours.note_card(worker.device, card)
+            case protocol.Ready(footprint, limit, imports, methods, yields):
                 if version.source.yields is None or not worker.pool.is_fallback:
                     version.source.yields = yields
                 process.drain_pipes()

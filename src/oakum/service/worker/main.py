@@ -17,7 +17,7 @@ from oakum.devices.device import device as find_device
 from oakum.frameworks import forking, generators, switches
 from oakum.service import board, errors, processes, weights
 from oakum.service.batching.decorator import lone_call_listeners
-from oakum.service.protocol import Fork, LoadFailed, Mismatch, StepAside, to_worker
+from oakum.service.protocol import Fork, LoadFailed, Mismatch, OnCard, StepAside, to_worker
 from oakum.service.settings import Recipe
 from oakum.service.transport import namespaces
 from oakum.service.transport.channel import Channel, File, Socket
@@ -77,16 +77,25 @@ def run_worker(
     memory = DeviceMemory(find_device(order.device), cells, recipe.max_host_memory)
     if order.group:
         _native.join_service(order.group, recipe.name)
+
+    def tell_card() -> None:
+        if memory.is_gpu:
+            forwarder.tell(OnCard(_native.card_of(memory.device._ordinal)))
+
+    def note_shared(size: int) -> None:
+        memory.note_shared(size)
+        tell_card()  # Neighbours must know of the weights while the load goes on.
+
     try:
         try:
             memory.set_up({} if order.is_fallback else recipe.memory)
             if memory.is_gpu:
                 forking.keep_to(memory.device._ordinal, is_one_of_many=order.is_one_of_many)
-            weights.connect(Socket(store_end.detach()), memory.device, memory.note_shared)
+            weights.connect(Socket(store_end.detach()), memory.device, note_shared)
             with recorder:
                 handlers = _load(recipe, memory)
             ready = handlers.announce(memory.footprint(), memory.limit, recorder.imports())
-            ready.card = _native.card_of(memory.device._ordinal) if memory.is_gpu else None
+            tell_card()
         except BaseException as error:
             weights.explain(error)
             if memory.is_gpu:

@@ -14,7 +14,7 @@ namespace oakum {
 
 std::atomic<unsigned> obstacles{0};
 std::atomic<void (*)()> end_absence{nullptr};
-std::atomic<bool> hold_has_refused{false};
+std::atomic<bool> hold_has_refused{false}, holder_may_enter{false};
 constinit thread_local Visitor* Visitor::own = nullptr;
 
 namespace {
@@ -76,7 +76,8 @@ Visitor& Visitor::take() {
 
 bool Visitor::enter_slowly(bool heeds_hold) {
   for (unsigned seen = obstacles;; seen = obstacles) {
-    const bool is_kept_out = (seen & kAway) || (heeds_hold && (seen & kHeld) && holder != this);
+    const bool is_kept_out =
+        (seen & kAway) || (heeds_hold && (seen & kHeld) && !(holder == this && holder_may_enter));
     if (!is_kept_out && !(seen & kMoving)) break;
     depth = 0;
     if (is_kept_out || forked_from_driver()) return false;

@@ -99,6 +99,8 @@ bool has_work_marks();
 
 // Set before kAway is. It lifts that, or throws.
 extern std::atomic<void (*)()> end_absence;
+// False while the thread that holds may run the user's code, such as a signal handler.
+extern std::atomic<bool> holder_may_enter;
 // Whether a call has been refused during a hold, because its thread could not wait.
 extern std::atomic<bool> hold_has_refused;
 

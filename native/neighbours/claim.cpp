@@ -1,5 +1,7 @@
 #include "neighbours/claim.hpp"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -252,7 +254,9 @@ bool is_claimed(const Context& context, std::size_t bytes) {
     any |= each.is_claim();
     if (each.state != State::kTaking || each.card.str() != context.uuid) continue;
     if (each.role == Role::kMeasuring && !is_silent(each, 0, seconds_now())) return true;
-    if (each.group != own_group) claimed += each.on_card;
+    // A service's workers share its room, but a restore that one of them has begun cannot be repeated.
+    if (each.group != own_group || (each.role == Role::kReturn && each.pid != getpid()))
+      claimed += each.on_card;
   }
   if (!any) alerts.compare_exchange_strong(seen, 0);
   return claimed && excess(free_on_card(context.uuid).value_or(kUnlimited), claimed) < bytes;

@@ -30,6 +30,11 @@ bool may_leave(const Entry& neighbour, const Entry& claim, double now) {
   return neighbour.on_card > 0 && why_it_stays(neighbour, claim, now).empty();
 }
 
+bool is_quiet(const Entry& neighbour) {
+  return neighbour.updated - neighbour.quiet_since >=
+         (neighbour.role == Role::kService ? kQuietService : kQuietProgram);
+}
+
 struct Shortfall {
   std::size_t bytes;
   // Whoever is away comes back fastest if it need not wait for a context to leave.
@@ -43,14 +48,13 @@ struct Shortfall {
 
 bool is_due(const Entry& neighbour, Shortfall shortfall, double now, double longest_turn) {
   if (!neighbour.is_resident() || now - neighbour.updated > kFresh) return false;
-  const double quiet = neighbour.updated - neighbour.quiet_since;
-  if (neighbour.role != Role::kService) return quiet >= kQuietProgram;
+  if (is_quiet(neighbour) || neighbour.role != Role::kService) return is_quiet(neighbour);
   const double swap =
       shortfall.is_met_beside(neighbour, neighbour.weights)
           ? kUsualParking + neighbour.weights / kUsualCopy
           : (neighbour.swap_seconds ? neighbour.swap_seconds : kUsualSwap) + neighbour.on_card / kUsualCopy;
   const double turn = std::max(kShortestTurn, std::min(kSwapsInATurn * swap, longest_turn));
-  return quiet >= kQuietService || now - neighbour.since >= turn;
+  return now - neighbour.since >= turn;
 }
 
 // The longest quiet go first, and none whose room is not needed after all. Nobody goes unless enough can.
@@ -75,7 +79,8 @@ std::vector<Entry> choose(std::vector<Entry> due, Shortfall shortfall) {
   return due;
 }
 
-// Whether a claim that comes before this one cannot be met while those that wait keep what they hold.
+// Whether a claim that comes before this one can never be met while those that wait keep what they hold, or
+// would be met sooner with this one's room.
 bool holds_up_another(const Entry& claim, std::size_t free, const std::vector<Entry>& entries,
                       const std::set<std::uint64_t>& waiting, double now) {
   const std::vector<Entry> groups = merge_groups(entries, claim.card);
@@ -84,13 +89,16 @@ bool holds_up_another(const Entry& claim, std::size_t free, const std::vector<En
       return false;
     if (is_silent(other, 0, now) || !(other.role == Role::kAllocation || is_earlier(other, claim)))
       return false;
-    std::size_t room = free;
+    std::size_t in_the_end = free, soon = free, own = 0;
     for (const Entry& each : groups) {
       const bool is_stuck =
           each.group == other.group || (each.role != Role::kProgram && waiting.contains(each.group));
-      if (!is_stuck && may_leave(each, other, now)) room += each.on_card;
+      if (each.group == claim.group) own = each.on_card;
+      if (is_stuck || !may_leave(each, other, now)) continue;
+      in_the_end += each.on_card;
+      if (each.state != State::kArriving && is_quiet(each)) soon += each.on_card;
     }
-    return room < other.on_card;
+    return in_the_end < other.on_card || (soon < other.on_card && other.on_card <= soon + own);
   });
 }
 
@@ -128,7 +136,7 @@ std::vector<Entry> merge_groups(const std::vector<Entry>& entries, const Text<48
 Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& entries, double now,
                 double patience) {
   std::size_t needed = claim.on_card;
-  std::set<std::uint64_t> ahead, waiting{claim.group};
+  std::set<std::uint64_t> ahead, allocating, waiting{claim.group};
   bool is_in_flux = false;
   for (const Entry& other : entries) {
     if (!other.is_claim() || other.card != claim.card || other.id == claim.id) continue;
@@ -139,6 +147,7 @@ Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& 
                           (claim.role != Role::kAllocation || other.role == Role::kAllocation);
     if (is_taking || is_ahead) needed += other.on_card;
     if (is_ahead && other.role == Role::kAllocation) ahead.insert(other.group);
+    if (is_alive && other.role == Role::kAllocation) allocating.insert(other.group);
     if (is_alive) waiting.insert(other.group);
     is_in_flux |= is_taking && is_alive;  // What it has taken so far is counted twice.
   }
@@ -155,7 +164,9 @@ Decision decide(const Entry& claim, std::size_t free, const std::vector<Entry>& 
       is_any_away |= each.on_host > 0;
     } else if (may_leave(each, claim, now)) {
       in_the_end += each.on_card;
-      if (each.state == State::kLeaving) {
+      // A service that has been asked must finish its requests first, and one of those may be waiting too.
+      if (each.state == State::kLeaving &&
+          (each.role == Role::kProgram || !allocating.contains(each.group))) {
         on_its_way += each.on_card;
       } else if (ahead.contains(each.group)) {
         held_ahead += each.on_card;

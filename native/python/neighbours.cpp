@@ -145,6 +145,7 @@ void bind_neighbours(nb::module_& module) {
              [] { return without_gil([] { return return_to_card({"requested"}).bytes; }); });
   module.def("reason_to_stay", reason_to_stay, "but_for_weights"_a = false);
   module.def("hold_others", [] { return without_gil([] { return exclude_others(kHeld, kHoldPatience); }); });
+  module.def("admit_holder", [](bool may_enter) { holder_may_enter = may_enter; });
   module.def("release_others", [] { return lift(kHeld), !hold_has_refused; });
   module.def("publish_size", [] { without_gil([] { Presence::own().publish(true); }); });
   module.def("join_service",

@@ -338,6 +338,9 @@ def publish_size() -> None:
 def hold_others() -> bool:
     """Makes other threads' driver calls wait. False if one does not come out of the driver."""
 
+def admit_holder(may_enter: bool, /) -> None:
+    """Whether the thread that holds the others may itself use the GPU. If not, it gets an error."""
+
 def release_others() -> bool:
     """Returns whether all could wait. One that holds the GIL cannot, and gets an error."""
 

@@ -92,13 +92,18 @@ def test_a_parked_service_that_waits_gives_way_only_to_a_claim_that_needs_its_co
     def verdict(other):
         return decide(waking, 5, busy, first, second, other, waking)
 
-    assert [verdict(claim(size, "waking", age=1, group=first.group)) for size in (55, 56)] == [
-        "wait",
-        "give way",
-    ]
+    found = [verdict(claim(size, "waking", age=1, group=first.group)) for size in (5, 6, 15, 16, 55, 56)]
+    assert found == ["wait", "give way", "give way", "wait", "wait", "give way"]
     assert verdict(claim(56, "waking", age=-1, group=first.group)) == "wait"
     assert verdict(claim(56, "returning", age=9, updated=NOW - 5)) == "wait"
     assert verdict(claim(16, age=-1, group=busy.group)) == "give way"
+
+
+def test_two_services_that_were_asked_to_leave_and_need_each_others_room_do_not_both_wait():
+    first, second = (service("draining", 90, 10, state="leaving", quiet=0) for _ in range(2))
+    early, late = claim(60, age=1, group=first.group), claim(60, group=second.group)
+    assert [decide(each, 50, first, second, early, late) for each in (early, late)] == ["wait", "give way"]
+    assert decide(early, 50, first, second, early, late, entry("bystander", 10)) == ["bystander"]
 
 
 def test_those_that_cannot_leave_do_not_count():

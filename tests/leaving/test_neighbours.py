@@ -152,6 +152,25 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
 
 
 @isolated
+def test_the_room_of_a_restore_is_kept_from_the_other_workers_of_its_service():
+    code = """
+import oakum
+from oakum import _native
+_native.join_service(7, "service"), oakum.allocate(8), print(0, flush=True), input()
+try:
+    oakum.allocate(100 << 20), print(0)
+except oakum.OutOfMemory:
+    print(2)
+"""
+    _native.join_service(7, "service")
+    away(size=MIB)
+    with contextlib.ExitStack() as stack:
+        (sibling := Program(stack, sys.executable, "-c", code)).receive()
+        with _native.Arrival(0, 200 * MIB, follows=False):
+            assert sibling.ask() == OUT_OF_MEMORY
+
+
+@isolated
 def test_it_is_kept_from_a_new_programs_context_which_is_then_tried_however_little_is_left():
     away(size=MIB)
     with contextlib.ExitStack() as stack:

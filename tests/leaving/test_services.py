@@ -71,6 +71,7 @@ def take(size):
 @isolated
 @tidy
 def test_a_wake_runs_no_load_and_keeps_the_workers_state(options):
+    events = quietly()
     with oakum.Service(counter(8 * MIB, 64 * MIB), idle=0.1, **options) as service:
         pid, _, mark = service.wait_ready()()
         for calls in (2, 3, 4):
@@ -78,6 +79,7 @@ def test_a_wake_runs_no_load_and_keeps_the_workers_state(options):
             assert (free_memory(), on_the_card()) == (256 * MIB, {})
             assert service() == (pid, calls, mark)
         assert len(pids(service.wait_ready())) == 1 + options.get("standby", 0)
+    assert kinds(events).count(("sleep", "idle")) <= kinds(events).count(("wake", "request")) + 1
 
 
 @pytest.mark.parametrize("trouble", ["old driver", "managed memory", "killed", "restart", "reload"])
@@ -223,6 +225,51 @@ def test_a_parked_worker_can_be_replaced(trouble):
         getattr(service, "reload" if trouble == "reload" else "restart")()  # Two do not fit.
         other, calls, kept = service()
         assert (other != pid, calls, kept == mark) == (True, 1, trouble != "reload")
+
+
+@isolated
+@tidy
+def test_a_slow_reload_keeps_no_parked_context_on_the_card(tmp_path):
+    gate = Gate(tmp_path)
+    quietly()
+
+    def load(device):
+        hold_all_but_the_first(gate, tmp_path / "first")
+        return counter(40 * MIB, 150 * MIB)(device)
+
+    with oakum.Service(load, idle="needed") as service:
+        service()
+        take(200 * MIB)
+        reloading = start(service.reload)
+        gate.await_arrivals()
+        wait_until(lambda: free_memory() == 256 * MIB)
+        gate.open()
+        reloading.result(60)
+
+
+@isolated
+@tidy
+def test_a_signal_handler_in_a_parked_worker_never_reaches_the_unmapped_weights(tmp_path):
+    def load(device):
+        weights = oakum.shared_weights(lambda: gpu_array(device, 200 * MIB))
+
+        def read(*_):
+            code = driver.status("cuMemcpyDtoH_v2", ctypes.create_string_buffer(4), weights.data.ptr, 4)
+            (tmp_path / f"{code}.code").touch()
+
+        signal.signal(signal.SIGUSR1, read)
+        return os.getpid
+
+    def has_been_refused():
+        os.kill(pid, signal.SIGUSR1)
+        return (tmp_path / "46.code").exists()
+
+    quietly()
+    with oakum.Service(load, idle="needed") as service:
+        pid = service()
+        take(100 * MIB)
+        wait_until(has_been_refused)
+        assert service() != pid
 
 
 @isolated

@@ -415,7 +415,8 @@ class Pool:
 
     def _sleep_if_idle(self, now: float) -> float:
         idle = self._plan.idle
-        if idle is None or not self.having(State.active if self.is_awake else State.parked):
+        is_resting = self.having(State.active) if self.is_awake else self.keeps_contexts and self.is_asleep
+        if idle is None or not is_resting:
             return math.inf
         if self.having(State.loading) or any(worker.requests for worker in self.workers):
             return now + idle

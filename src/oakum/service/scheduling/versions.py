@@ -82,6 +82,8 @@ class Versions:
         self.next = Version(source, self.current.number + 1, self._plan, self._devices, self._out)
         for pool in self.next.primary:
             pool.spares = 0  # They load once the old version has left room.
+        for pool in self.current.primary:
+            pool.keeps_contexts = False  # No neighbour can ask for their room during the reload.
         self._awaiting_next.append(waiter)
         if self._plan.is_limited:  # The current workers may use the whole limit at any moment.
             self._make_way(now)
@@ -156,7 +158,6 @@ class Versions:
     def _make_way(self, now: float) -> None:
         self.is_making_way = True
         for pool in self.current.primary:
-            pool.keeps_contexts = False
             if pool.is_awake:
                 self._out.append(Emit("sleep", pool.device, "reload"))
                 pool.sleep(now)

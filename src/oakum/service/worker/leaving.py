@@ -1,7 +1,8 @@
 """A worker parks its weights, leaves its card without ending, and comes back. One that cannot exits."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from oakum import _native
 from oakum.core.errors import OakumError
@@ -28,10 +29,11 @@ class Absence:
             weights.park()
         if not weights.is_connected():  # It is only a thread of its caller's.
             sys.exit()
-        self._do_or_exit(self._unmap, order.reason)
-        self._is_parked = True
-        self._forwarder.tell(Parked())
-        _native.publish_size()
+        with _admitted():
+            self._do_or_exit(self._unmap, order.reason)
+            self._is_parked = True
+            self._forwarder.tell(Parked())
+            _native.publish_size()
         exiting.flush_files()  # It may be killed before it returns. This is slow, so it comes last.
 
     def leave(self, order: Leave) -> None:
@@ -41,13 +43,14 @@ class Absence:
                 self._forwarder.tell(Left(size))
             return obstacle
 
-        self._do_or_exit(checkpoint, order.reason)
+        with _admitted():
+            self._do_or_exit(checkpoint, order.reason)
 
     def come_back(self, order: Return) -> None:
         is_first = order.others is not None
         extra = (order.others or 0) + is_first * weights.gpu_bytes()
         try:
-            with _native.Arrival(self._index, extra, follows=not is_first) as has_room:
+            with _admitted(), _native.Arrival(self._index, extra, follows=not is_first) as has_room:
                 is_whole = has_room and weights.map_again()
         except OakumError:  # The next worker's load meets the same trouble, and reports it.
             has_room, is_whole = True, False
@@ -80,3 +83,13 @@ class Absence:
             text = f"The worker exits, and another will load: {obstacle}."
             emit("unload", f"cuda:{self._index}", "worker", reason, text=text)
             sys.exit()
+
+
+@contextlib.contextmanager
+def _admitted() -> Iterator[None]:
+    """At other times this thread's hold keeps it out too, or a signal handler could read unmapped weights."""
+    _native.admit_holder(True)
+    try:
+        yield
+    finally:
+        _native.admit_holder(False)

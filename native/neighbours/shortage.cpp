@@ -102,6 +102,11 @@ bool make_room(const Context& context, std::size_t bytes) {
   return retries.make_room();
 }
 
+void forget_refusal() {
+  const std::lock_guard lock(registry_mutex());
+  last_refused_at = -kRecent;
+}
+
 std::optional<Refusal> recent_refusal() {
   const std::lock_guard lock(registry_mutex());
   return seconds_now() < last_refused_at + kRecent ? std::optional(last_refusal) : std::nullopt;

@@ -109,5 +109,6 @@ struct Refusal {
   std::string holders;
 };
 std::optional<Refusal> recent_refusal();
+void forget_refusal();
 
 }  // namespace oakum

@@ -104,6 +104,7 @@ void bind_scopes(nb::module_& module) {
     std::shared_ptr<void> claims = {};
 
     bool begin() {
+      forget_refusal();  // It was for another turn.
       if (is_away() || !how.extra) {
         claims = std::make_shared<Returned>(return_to_card(how));
       } else {

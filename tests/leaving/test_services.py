@@ -322,6 +322,38 @@ def test_a_parked_service_that_waits_leaves_for_a_request_that_needs_its_room(tm
             assert (growing.result(60), waiting.result(60)) == (100 * MIB, (pid, 2, mark))
 
 
+@pytest.mark.parametrize("kind", ["shared", "own", "batched", "no retry"])
+@isolated(env={"OAKUM_WAIT": "10 min"})
+@tidy
+def test_of_two_requests_that_each_need_the_others_room_the_later_runs_in_the_next_turn(kind, tmp_path):
+    events, gate = quietly(), Gate(tmp_path)
+
+    def load(device):
+        kept = counter(110 * MIB) if kind == "own" else counter(MIB, 110 * MIB)
+        count = kept(device)
+
+        def grow(items):
+            count()
+            gate.hold()
+            oakum.allocate(60 * MIB).free()
+            return items
+
+        if kind == "no retry":
+            return oakum.guard(grow, retry=False)
+        return oakum.batched(grow) if kind == "batched" else grow
+
+    with oakum.Service(load, idle="needed") as one, oakum.Service(load, idle="needed") as other:
+        calls = [start(each.wait_ready(), item) for item, each in enumerate((one, other))]
+        gate.await_arrivals(2)
+        gate.open()
+        failures = [each.exception(60) for each in calls if each.exception(60)]
+    postponed = [each for each in events if each.details.get("step") == "next_turn"]
+    if kind == "no retry":
+        assert ([type(each) for each in failures], postponed) == ([oakum.OutOfMemory], [])
+    else:
+        assert ([each.result() for each in calls], bool(postponed)) == ([0, 1], True)
+
+
 @isolated
 @tidy
 def test_a_service_without_idle_is_never_moved_and_the_error_names_it():

@@ -182,15 +182,15 @@ class World:
             self.started.setdefault(request, self.now)
             self.may_run_again[request] = False
 
-    def reply(self, worker, count=3, diverts=False, **outcome):
+    def reply(self, worker, count=3, diverts=False, gives_way=False, **outcome):
         self.start(worker, count)
         requests = list(worker.requests)[:count]
         for request in requests:
             del self.started[request]
             self.paused.pop(request, None)
-        diverted = requests[:diverts]
-        self.may_run_again |= dict.fromkeys(diverted, True)
-        self.scheduler.replied(worker, requests, self.now, diverted=diverted, **outcome)
+        diverted, gave_way = requests[:diverts], requests[diverts:] if gives_way else []
+        self.may_run_again |= dict.fromkeys(diverted + gave_way, True)
+        self.scheduler.replied(worker, requests, self.now, diverted=diverted, gave_way=gave_way, **outcome)
         self.catch_up()
 
     def fault(self, worker):
@@ -321,11 +321,13 @@ class Service(RuleBasedStateMachine):
         number=picks,
         count=st.integers(1, 3),
         diverts=st.booleans(),
+        gives_way=st.sampled_from([False, False, True]),
         outcome=st.sampled_from([{}, {}, {"kept": MIB}, {"is_too_large": True}]),
     )
-    def a_worker_replies(self, number, count, diverts, outcome):
+    def a_worker_replies(self, number, count, diverts, gives_way, outcome):
         for worker in self.pick(self.world.busy(), number):
-            self.world.reply(worker, count, diverts and worker.device != "cpu", **outcome)
+            is_gpu = worker.device != "cpu"
+            self.world.reply(worker, count, diverts and is_gpu, gives_way and is_gpu, **outcome)
 
     @rule(number=picks, is_busy=st.booleans(), how=st.sampled_from(["fault", "hang up", "exit"]))
     def a_worker_dies(self, number, is_busy, how):
@@ -511,3 +513,15 @@ def test_a_service_that_recycles_all_the_time_is_ready_whenever_its_standby_come
     world.tick(0.1)
     world.load(*world.healthy(State.loading))
     assert world.waiters[waiter] is None
+
+
+@pytest.mark.parametrize(("idle", "runs"), [(math.inf, 11), (None, 1)])
+def test_a_request_that_keeps_giving_way_to_a_neighbour_ends(idle, runs):
+    world = warm(idle=idle)
+    request = world.submit(Client())
+    for _ in range(runs):
+        assert request not in world.outcomes
+        while not world.busy():
+            assert world.make_progress()
+        world.reply(world.busy()[0], gives_way=True)
+    assert isinstance(world.outcomes[request], actions.Pass)

@@ -428,12 +428,13 @@ class Yielded(Message):
 
 
 class Reply(Record):
-    """``may_divert`` says that it ran out of memory, and may go to the CPU."""
+    """Both flags say that it ran out of memory, and may run again: on the CPU, or after a neighbour."""
 
     ticket: int
     parcel: Parcel | None = None
     error: PackedError | None = None
     may_divert: bool = False
+    gave_way: bool = False
 
 
 class Replies(Message):

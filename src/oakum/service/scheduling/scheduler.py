@@ -8,6 +8,7 @@ from typing import Any
 from oakum.service.protocol import CPU, Plan, Problem, Rules
 from oakum.service.scheduling.actions import Action, CloseStream, Emit, Forget, Pass, Recall, Resolve
 from oakum.service.scheduling.dispatcher import Dispatcher
+from oakum.service.scheduling.pool import Pool
 from oakum.service.scheduling.state import Client, Progress, Request, Standing, State, Worker
 from oakum.service.scheduling.verdicts import Verdicts
 from oakum.service.scheduling.versions import Version, Versions
@@ -17,6 +18,7 @@ _FLUSH_SECONDS, _HURRIED_SECONDS = 5.0, 2.0
 _LEAVING = State.draining, State.exiting
 # For a neighbour that has not said how long it will wait.
 _LONGEST_DRAIN = 30.0
+_MOST_TURNS_LOST = 10
 
 
 class Scheduler:
@@ -69,12 +71,15 @@ class Scheduler:
 
     def leave_for(self, neighbour: str, device: str, deadline: float, now: float, *, parks: bool) -> None:
         """With ``parks`` only the weights go. What is waiting wakes the pool again, to take its turn."""
-        standing = self.standing(device, now)
-        has_more_to_give = standing.state == "present" or (standing.state == "parked" and not parks)
-        if self._plan.idle and has_more_to_give and not (standing.obstacle or self.is_closing):
+        state = self._state_if_movable(device, now)
+        if state == "present" or (state == "parked" and not parks):
             self.actions.append(Emit("sleep", device, "neighbour", {"neighbour": neighbour}))
             self.versions.current.pools[device].make_room(now, deadline, keeps_contexts=parks)
             self._settle(now)
+
+    def _state_if_movable(self, device: str, now: float) -> str | None:
+        standing = self.standing(device, now)
+        return standing.state if self._plan.idle and not (standing.obstacle or self.is_closing) else None
 
     # From clients
 
@@ -226,10 +231,11 @@ class Scheduler:
         now: float,
         *,
         diverted: Container[Request] = (),
+        gave_way: Container[Request] = (),
         kept: int = 0,
         is_too_large: bool = False,
     ) -> None:
-        """``diverted`` have run out of memory, and may go to the CPU."""
+        """Of those that lacked memory, ``diverted`` may go to the CPU, and ``gave_way`` may wait."""
         dispatcher, was_isolating = self.dispatcher, worker.pool.isolating is worker
         answered, moving = [], []
         worker.recalled = 0
@@ -237,6 +243,8 @@ class Scheduler:
             if request in diverted:
                 request.device, request.diversion = CPU, (worker.device, "out_of_memory")
                 request.has_overflowed = True
+                moving.append(request)
+            elif request in gave_way and self._postpone(request, worker.pool, now):
                 moving.append(request)
             elif request.is_heard:
                 del request.client.requests[request.id]
@@ -357,6 +365,19 @@ class Scheduler:
         return math.inf
 
     # What follows
+
+    def _postpone(self, request: Request, pool: Pool, now: float) -> bool:
+        """The neighbour waits for this pool's room, so its turn ends here. False if it cannot leave."""
+        is_current = pool.version is self.versions.current
+        state = self._state_if_movable(pool.device, now) if is_current else None
+        if state not in ("present", "leaving") or request.turns_lost == _MOST_TURNS_LOST:
+            return False
+        request.turns_lost += 1
+        self.actions.append(Emit("retry", pool.device, "out_of_memory", {"step": "next_turn"}))
+        if state == "present":
+            self.actions.append(Emit("sleep", pool.device, "neighbour"))
+            pool.make_room(now, now + _LONGEST_DRAIN, keeps_contexts=pool.shared_bytes > 0)
+        return True
 
     def _kill_if_interrupted(self, worker: Worker, now: float) -> bool:
         requests = list(worker.requests)

@@ -66,6 +66,8 @@ class Request:
     """Its ``wait`` is over, and the CPU may take it too."""
     diversion: tuple[str, str] | None = None
     """Which GPU it has left and why, if it runs on the CPU."""
+    turns_lost: int = 0
+    """How often it has given way to a neighbour, and gone back to the queue."""
     is_heard: bool = True
     """False once its outcome no longer matters: it has been cancelled or cut off, or its client has gone."""
     last_word: Problem | None = None

@@ -242,6 +242,7 @@ class Workers:
     def _take_replies(self, worker: Worker, message: protocol.Replies) -> None:
         process, replies, assignments = worker.process, self._replies, worker.process.assignments
         diverted: set[Request] = set()
+        gave_way: set[Request] = set()
         for reply in message.replies:
             request = assignments.find(reply.ticket)
             if type(reply.parcel) is Block and not (request and process.arena):
@@ -253,6 +254,8 @@ class Workers:
                 replies[request] = reply
                 if reply.may_divert:
                     diverted.add(request)
+                elif reply.gave_way:
+                    gave_way.add(request)
         requests, self._batch = list(replies), message.batch
         if message.batch:
             self._page.observe(status.BATCH_SIZES, message.batch)
@@ -261,6 +264,7 @@ class Workers:
             requests,
             time.monotonic(),
             diverted=diverted,
+            gave_way=gave_way,
             kept=message.kept,
             is_too_large=message.is_too_large,
         )

@@ -8,6 +8,7 @@ from functools import partial
 from time import monotonic_ns
 from typing import Any, TypeVar
 
+from oakum import _native
 from oakum.core.errors import OutOfMemory
 from oakum.core.events import emit
 from oakum.frameworks.sending import Row
@@ -209,19 +210,20 @@ class Runner:
         except Exception as error:
             return Reply(request.ticket, None, *self._failure(error, None))
 
-    def _failure(self, error: BaseException, handler: Handler | None) -> tuple[PackedError, bool]:
-        """The error, and whether the request may go to the CPU, which it cannot without a ``handler``."""
+    def _failure(self, error: BaseException, handler: Handler | None) -> tuple[PackedError, bool, bool]:
+        """The rest of a ``Reply``. Without a ``handler`` the request cannot run again."""
         self._watch.check(error)
         weights.explain(error)
         if self._memory.is_gpu:
             advice.explain_request(error)
-        may_divert = False
+        may_divert = gave_way = False
         if isinstance(error, OutOfMemory) and error.device != "cpu":
             self._memory.ran_out = True
-            if handler is not None and self._memory.is_gpu:
-                policy, has_run = handler.policy, error.__cause__ is not None
-                may_divert = "out_of_memory" in policy.fallback and (policy.retry or not has_run)
-        return errors.pack(error), may_divert
+            has_run = error.__cause__ is not None
+            if handler is not None and self._memory.is_gpu and (handler.policy.retry or not has_run):
+                may_divert = "out_of_memory" in handler.policy.fallback
+                gave_way, _ = _native.recent_refusal() or (False, "")
+        return errors.pack(error), may_divert, gave_way
 
     def _call(self, requests: list[Request], handler: Handler, arguments: Callable[[], Arguments]) -> Any:
         memory, (args, kwargs) = self._memory, arguments()

@@ -26,8 +26,9 @@ Retries::State& Retries::state() {
 }
 
 void note_shortage(const Context& context, std::size_t bytes, bool is_claimed) {
+  // One try may note several: the pool notes an extent's, and then the whole request's.
   if (Retries::State& own = Retries::state(); own.is_retrying)
-    own = {true, &context, bytes, false, own.has_asked, is_claimed};
+    own = {true, &context, bytes, false, own.has_asked, is_claimed || own.is_claimed};
 }
 
 void forget_shortage() { Retries::state().context = nullptr; }
@@ -45,8 +46,11 @@ bool Retries::is_worth_retrying() {
 
 bool Retries::ask() {
   const Context& context = *std::exchange(own_.context, nullptr);
+  const bool is_claimed = std::exchange(own_.is_claimed, false);
   if (!asking_) {
-    if (!(own_.insists || neighbours::has_neighbours(context)) || !free_on_card(context.uuid)) return false;
+    // The claim may be that of another worker of this service, which is no neighbour.
+    const bool may_help = own_.insists || is_claimed || neighbours::has_neighbours(context);
+    if (!may_help || !free_on_card(context.uuid)) return false;
     asking_ = std::make_unique<Asking>();
     asking_->deadline = seconds_now() + neighbours::patience();
   }

@@ -14,7 +14,7 @@ import pytest
 
 import oakum
 from front.common import ROUTES, foreign, take
-from leaving.common import MIB, RUN, Program, away, filled, free_memory, holder
+from leaving.common import MIB, RUN, Program, away, claims, filled, free_memory, holder
 from oakum import _native
 from oakum.testing import simulator
 from recovery.common import raises, start, steps
@@ -152,22 +152,21 @@ def test_room_that_is_being_taken_is_kept_from_other_allocations():
 
 
 @isolated
-def test_the_room_of_a_restore_is_kept_from_the_other_workers_of_its_service():
+def test_the_other_workers_of_a_service_wait_for_a_restore_and_then_have_its_room():
     code = """
 import oakum
 from oakum import _native
 _native.join_service(7, "service"), oakum.allocate(8), print(0, flush=True), input()
-try:
-    oakum.allocate(100 << 20), print(0)
-except oakum.OutOfMemory:
-    print(2)
+oakum.allocate(100 << 20), print(0)
 """
     _native.join_service(7, "service")
     away(size=MIB)
     with contextlib.ExitStack() as stack:
         (sibling := Program(stack, sys.executable, "-c", code)).receive()
         with _native.Arrival(0, 200 * MIB, follows=False):
-            assert sibling.ask() == OUT_OF_MEMORY
+            sibling.send()
+            wait_until(lambda: [each for each in claims() if each.state.name == "waiting"])
+        assert sibling.receive() == 0
 
 
 @isolated

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import pathlib
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import sys
 import oakum
 from oakum import _native
 from oakum.devices import machine, nvml
+from service.models import gpu_array
 from support import driver
 from support.driver import wait_until
 
@@ -90,3 +92,28 @@ def away(size=SIZE, **options):
     assert oakum.sleep(context=True).stayed is None
     assert _native.is_away()
     return address
+
+
+def counter(size, shared=0):
+    """A model whose answer is its pid, how often it has been called, and its weights' mark."""
+
+    def load(device):
+        def build():
+            array = gpu_array(device, shared)
+            driver.write(array.data.ptr + shared - 4, os.getpid().to_bytes(4))
+            return array
+
+        weights, state = oakum.shared_weights(build) if shared else None, driver.allocate(size)
+        driver.write(state, bytes(4))
+
+        def count():
+            driver.write(state, (calls := int.from_bytes(driver.read(state, 4)) + 1).to_bytes(4))
+            return (
+                os.getpid(),
+                calls,
+                shared and int.from_bytes(driver.read(weights.data.ptr + shared - 4, 4)),
+            )
+
+        return count
+
+    return load

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import oakum
-from leaving.common import MIB, claims, filled, free_memory, on_the_card
+from leaving.common import MIB, claims, counter, filled, free_memory, on_the_card
 from oakum import _native
 from recovery.common import raises, start
 from service.common import kinds, pids, quietly, tidy
@@ -24,31 +24,6 @@ def hold_all_but_the_first(gate, mark):
         mark.mkdir()
     except FileExistsError:
         gate.hold()
-
-
-def counter(size, shared=0):
-    """A model whose answer is its pid, how often it has been called, and its weights' mark."""
-
-    def load(device):
-        def build():
-            array = gpu_array(device, shared)
-            driver.write(array.data.ptr + shared - 4, os.getpid().to_bytes(4))
-            return array
-
-        weights, state = oakum.shared_weights(build) if shared else None, driver.allocate(size)
-        driver.write(state, bytes(4))
-
-        def count():
-            driver.write(state, (calls := int.from_bytes(driver.read(state, 4)) + 1).to_bytes(4))
-            return (
-                os.getpid(),
-                calls,
-                shared and int.from_bytes(driver.read(weights.data.ptr + shared - 4, 4)),
-            )
-
-        return count
-
-    return load
 
 
 def asleep(service):
@@ -320,38 +295,6 @@ def test_a_parked_service_that_waits_leaves_for_a_request_that_needs_its_room(tm
             assert ("leave", "neighbour") not in kinds(events)
             gate.open()
             assert (growing.result(60), waiting.result(60)) == (100 * MIB, (pid, 2, mark))
-
-
-@pytest.mark.parametrize("kind", ["shared", "own", "batched", "no retry"])
-@isolated(env={"OAKUM_WAIT": "10 min"})
-@tidy
-def test_of_two_requests_that_each_need_the_others_room_the_later_runs_in_the_next_turn(kind, tmp_path):
-    events, gate = quietly(), Gate(tmp_path)
-
-    def load(device):
-        kept = counter(110 * MIB) if kind == "own" else counter(MIB, 110 * MIB)
-        count = kept(device)
-
-        def grow(items):
-            count()
-            gate.hold()
-            oakum.allocate(60 * MIB).free()
-            return items
-
-        if kind == "no retry":
-            return oakum.guard(grow, retry=False)
-        return oakum.batched(grow) if kind == "batched" else grow
-
-    with oakum.Service(load, idle="needed") as one, oakum.Service(load, idle="needed") as other:
-        calls = [start(each.wait_ready(), item) for item, each in enumerate((one, other))]
-        gate.await_arrivals(2)
-        gate.open()
-        failures = [each.exception(60) for each in calls if each.exception(60)]
-    postponed = [each for each in events if each.details.get("step") == "next_turn"]
-    if kind == "no retry":
-        assert ([type(each) for each in failures], postponed) == ([oakum.OutOfMemory], [])
-    else:
-        assert ([each.result() for each in calls], bool(postponed)) == ([0, 1], True)
 
 
 @isolated

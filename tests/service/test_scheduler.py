@@ -525,3 +525,22 @@ def test_a_request_that_keeps_giving_way_to_a_neighbour_ends(idle, runs):
             assert world.make_progress()
         world.reply(world.busy()[0], gives_way=True)
     assert isinstance(world.outcomes[request], actions.Pass)
+
+
+@pytest.mark.parametrize("how", ["gives_way", "diverts"])
+def test_a_request_that_is_to_run_again_is_never_refused_as_one_that_has_not_run(how):
+    world = warm(idle=math.inf, queue=1)
+    request = world.submit(Client(), wait=0.5)
+    world.reply(request.worker, **{how: True})
+    world.submit(Client(), priority=5), world.tick(1)
+    assert request not in world.outcomes
+    world.scheduler.close(world.now, at_once=True), world.act()
+    assert not world.outcomes[request].is_refused
+
+
+def test_a_cancelled_request_that_gave_way_does_not_end_the_turn():
+    world = warm(idle=math.inf)
+    worker = (request := world.submit(Client())).worker
+    world.start(worker), world.scheduler.cancel(request, world.now, kills=False), world.act()
+    world.reply(worker, gives_way=True)
+    assert (worker.state, type(world.outcomes[request])) == (State.active, actions.Drop)

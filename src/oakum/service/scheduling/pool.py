@@ -48,6 +48,8 @@ class Pool:
         self.is_awake = not is_fallback
         self.is_asleep = False
         """Since it was last awake, all of its workers have been parked or gone."""
+        self.is_vacating = False
+        """Its workers are to give up the weights after their requests, even if it has been woken since."""
         self.keeps_contexts = False
         """Its workers stay parked, since the room of its weights is all that a neighbour has needed."""
         self.is_starting = True
@@ -67,7 +69,7 @@ class Pool:
         self._failures = self._early_deaths = 0
         self._may_pass, self._lacks_room = True, False
         self._start_at = self._retry_at = self._ready_at = self._grace = 0.0
-        self._is_outage_reported = self._is_vacating = self._must_park = False
+        self._is_outage_reported = self._must_park = False
         self._sleeps_for, self._arrived_at = "idle", 0.0
         self._stay_at = math.inf
         self._overlong: set[Request] = set()
@@ -110,7 +112,7 @@ class Pool:
     def standing(self, now: float) -> Standing:
         busy = [worker for worker in self.workers if worker.requests]
         state = "arriving" if self.is_starting and not self.trouble else "present"
-        if self._is_vacating or self.having(State.parking, State.leaving):
+        if self.is_vacating or self.having(State.parking, State.leaving):
             state = "leaving"
         elif not self.is_awake:
             state = "parked" if self.having(State.parked) else "away"
@@ -135,7 +137,7 @@ class Pool:
         """
         self._sleeps_for = keeps_for or self._sleeps_for
         self.is_awake = self._is_outage_reported = self.keeps_contexts = False
-        self._is_vacating, self._stay_at = True, math.inf
+        self.is_vacating, self._stay_at = True, math.inf
         self._must_park = parks and bool(self.having(State.active, State.standby, State.draining))
         self.forget_failures()
         if not keeps_for:
@@ -153,7 +155,7 @@ class Pool:
     def stay_if_overdue(self, now: float) -> float:
         """New requests must not wait behind a long one for a neighbour that has given up."""
         draining = self.having(State.draining)
-        if not (self._is_vacating and draining):
+        if not (self.is_vacating and draining):
             if self._overlong:
                 self._overlong &= {each for worker in self.workers for each in worker.requests}
             return math.inf
@@ -165,7 +167,7 @@ class Pool:
                 has_place, worker.is_kept = len(self.having(State.active)) < self.size, False
                 self._move(worker, State.active if has_place else State.standby, now)
         self.wake()
-        self._is_vacating = self._must_park = False
+        self.is_vacating = self._must_park = False
         self.is_starting = not self.serving
         return math.inf
 
@@ -308,10 +310,10 @@ class Pool:
             self._out.append(Leave(worker, self._sleeps_for))
         has_settled = self.having(State.parked, State.away) == self.workers
         self.is_asleep = not self.is_awake and (self.is_asleep or has_settled)
-        if self._is_vacating and self.having(*_UNMAPPED) == self.workers:
+        if self.is_vacating and self.having(*_UNMAPPED) == self.workers:
             self._out.append(Vacate(self.version, self.device))
-            self._is_vacating, self._budget = False, self._budget if self.workers else None
-        if may_start and self.is_awake and not self._is_vacating and not self._bring_back(now):
+            self.is_vacating, self._budget = False, self._budget if self.workers else None
+        if may_start and self.is_awake and not self.is_vacating and not self._bring_back(now):
             due = min(due, self._start_workers(now))
         return due
 

@@ -205,6 +205,8 @@ class Scheduler:
         )
         pool.write_off(worker, now)
         worker.is_accounted_for, worker.kill_at = True, min(worker.kill_at, now + _HURRIED_SECONDS)
+        if was_loading and pool.version is self.versions.next:
+            self.versions.make_way(now)
         if was_loading and is_arriving and pool.is_awake:
             pool.make_room(now, now + _LONGEST_DRAIN)
             pool.is_awake = pool.is_starting = True
@@ -252,6 +254,8 @@ class Scheduler:
             else:
                 dispatcher.drop(request)
         if moving:
+            for request in moving:
+                request.has_run_before = True
             dispatcher.requeue(moving)
         if kept and worker.state is not State.exiting:
             self.actions.append(Emit("restart", worker.device, "out_of_memory", {"kept": kept}, worker))
@@ -368,13 +372,15 @@ class Scheduler:
 
     def _postpone(self, request: Request, pool: Pool, now: float) -> bool:
         """The neighbour waits for this pool's room, so its turn ends here. False if it cannot leave."""
-        is_current = pool.version is self.versions.current
-        state = self._state_if_movable(pool.device, now) if is_current else None
-        if state not in ("present", "leaving") or request.turns_lost == _MOST_TURNS_LOST:
+        may_wait = request.is_heard and request.turns_lost < _MOST_TURNS_LOST
+        if not (may_wait and self._state_if_movable(pool.device, now)):
             return False
         request.turns_lost += 1
         self.actions.append(Emit("retry", pool.device, "out_of_memory", {"step": "next_turn"}))
-        if state == "present":
+        is_current = pool.version is self.versions.current
+        if is_current and self.versions.next:
+            self.versions.make_way(now)
+        elif is_current and not pool.is_vacating:
             self.actions.append(Emit("sleep", pool.device, "neighbour"))
             pool.make_room(now, now + _LONGEST_DRAIN, keeps_contexts=pool.shared_bytes > 0)
         return True

@@ -57,7 +57,7 @@ class Request:
     is_suspect: bool = False
     """It had company, and is to run again alone."""
     has_run_before: bool = False
-    """It is a suspect, or was one."""
+    """So it is never refused as one that has not run."""
     lost_with: "Worker | None" = None
     """The worker whose loss has made it a suspect, until another request has been found guilty of that."""
     kills: bool = False

@@ -86,13 +86,20 @@ class Versions:
             pool.keeps_contexts = False  # No neighbour can ask for their room during the reload.
         self._awaiting_next.append(waiter)
         if self._plan.is_limited:  # The current workers may use the whole limit at any moment.
-            self._make_way(now)
+            self.make_way(now)
+
+    def make_way(self, now: float) -> None:
+        self.is_making_way = True
+        for pool in self.current.primary:
+            if pool.is_awake:
+                self._out.append(Emit("sleep", pool.device, "reload"))
+                pool.sleep(now)
 
     def next_failed(self, problem: Problem, now: float, *, lacked_room: bool) -> None:
         assert self.next is not None
         others = [version for version in self if version is not self.next]
         if lacked_room and any(pool.on_device for version in others for pool in version.primary):
-            self._make_way(now)
+            self.make_way(now)
             return
         error = problem.text.partition("\n")[0]
         self._out.append(Emit("reload", problem.device, "load_failed", {"error": error}))
@@ -154,13 +161,6 @@ class Versions:
         self._post_notices(now)
         self._answer_waiters()
         return due
-
-    def _make_way(self, now: float) -> None:
-        self.is_making_way = True
-        for pool in self.current.primary:
-            if pool.is_awake:
-                self._out.append(Emit("sleep", pool.device, "reload"))
-                pool.sleep(now)
 
     def _is_in_the_way(self, device: str) -> bool:
         others = (version for version in self if version is not self.next)

@@ -268,6 +268,9 @@ class Workers:
             kept=message.kept,
             is_too_large=message.is_too_large,
         )
+        for request in gave_way:
+            if request.id in request.client.requests:  # It is to run again, perhaps in this very worker.
+                assignments.free(request)
         self._act()
         while replies:  # Nobody was waiting for these.
             if type(block := replies.popitem()[1].parcel) is Block:

@@ -9,7 +9,7 @@ from time import monotonic_ns
 from typing import Any, TypeVar
 
 from oakum import _native
-from oakum.core.errors import OutOfMemory
+from oakum.core.errors import OutOfMemory, TooLarge
 from oakum.core.events import emit
 from oakum.frameworks.sending import Row
 from oakum.recovery.batches import Arguments
@@ -153,7 +153,7 @@ class Runner:
         self.finished_at = monotonic_ns()
 
     def _answer(self, request: Request) -> Reply:
-        handler, has_yielded, order = None, False, request.order
+        handler, is_final, order = None, False, request.order
         try:
             if request.entry is not UNANSWERED:
                 raise request.entry
@@ -162,16 +162,16 @@ class Runner:
                 request.fit = handler.interface.fit
             handlers.read_arguments.set(request.take_arguments)
             result = self._call([request], handler, request.take_arguments)
+            is_final = order.is_stream or not handler.policy.retry
             if not order.is_stream:
                 self._watch.check()
                 return Reply(request.ticket, self._pack(request, handler, result))
-            has_yielded = True
             self._stream(request, handler, *result)
             return Reply(request.ticket)
         except SystemExit:
             raise
         except BaseException as error:
-            return Reply(request.ticket, None, *self._failure(error, None if has_yielded else handler))
+            return Reply(request.ticket, None, *self._failure(error, None if is_final else handler))
 
     def _answer_batch(
         self, handler: Handler, trial: batches.Trial, requests: list[Request]
@@ -222,7 +222,8 @@ class Runner:
             has_run = error.__cause__ is not None
             if handler is not None and self._memory.is_gpu and (handler.policy.retry or not has_run):
                 may_divert = "out_of_memory" in handler.policy.fallback
-                gave_way, _ = _native.recent_refusal() or (False, "")
+                if not isinstance(error, TooLarge):
+                    gave_way, _ = _native.recent_refusal() or (False, "")
         return errors.pack(error), may_divert, gave_way
 
     def _call(self, requests: list[Request], handler: Handler, arguments: Callable[[], Arguments]) -> Any:

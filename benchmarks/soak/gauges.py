@@ -75,7 +75,7 @@ def descendants():
     """The soak adopts orphans so that none escapes the count, and so it must reap them as init would."""
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.Error, ChildProcessError):
-            if child.name() in ("oakum-worker", "oakum-template", "oakum-prefork"):
+            if child.name() in ("oakum-worker", "oakum-template", "oakum-prefork", "oakum-probe"):
                 os.waitpid(child.pid, os.WNOHANG)
     return psutil.Process().children(recursive=True)
 

@@ -1,6 +1,7 @@
 import ctypes
 import gc
 import itertools
+import statistics
 import subprocess
 import threading
 
@@ -59,8 +60,9 @@ def test_making_and_destroying_handles_leaves_nothing_on_the_heap():
             oakum.empty_cache()
         return mallinfo2().used
 
-    warm = used_after(100)
-    assert used_after(3000) - warm < 32_000
+    # A leak shows in every round. The thread that listens for neighbours takes its buffer in any one.
+    readings = [used_after(count) for count in (100, *[3000] * 5)]
+    assert statistics.median(after - before for before, after in itertools.pairwise(readings)) < 32_000
 
 
 @isolated

@@ -12,10 +12,12 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 
 import oakum
+from oakum.service import logs
 from oakum.service.client import reader
 from recovery.common import raises, start
 from service.common import LONG, MIB, family, kinds, named, pids, quietly, reap_orphans, tidy
@@ -413,3 +415,15 @@ def test_ctrl_c_in_submit_leaks_no_shared_memory():
             assert service.submit("four").result(LONG) == 4
         gc.collect()
         wait_until(lambda: service._handle.session.outbox.lent_bytes == 0)
+
+
+@on_the_cpu
+@tidy
+def test_ctrl_c_just_after_the_arguments_are_packed_frees_them_with_no_garbage_collection():
+    gc.disable()
+    with oakum.Service(lambda device: len).wait_ready(LONG) as service:
+        outbox = service._handle.session.outbox
+        interrupted = mock.patch.object(logs.Levels, "lowered", side_effect=KeyboardInterrupt)
+        with interrupted, pytest.raises(KeyboardInterrupt):
+            service.submit(bytes(1 << 20))
+        wait_until(lambda: outbox.lent_bytes == 0)

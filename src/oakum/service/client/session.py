@@ -181,11 +181,11 @@ class Session:
             connection = self._connect_or_hold(message.wait)
         largest = self.plan.queue_bytes if self.plan else math.inf
         parcel = message.parcel = self.outbox.pack(arguments, largest, self._label, request)  # type: ignore[arg-type]
+        if type(parcel) is Block:  # First, so that whatever Ctrl-C withdraws gives its block back.
+            request.files = [self.outbox.file]  # type: ignore[list-item]
         request.message, request.context = message, contextvars.copy_context()
         if (levels := self._levels.lowered(self.plan)) or tracing.MODULE in sys.modules:
             message.extras = _with_surroundings(message.extras, levels)
-        if type(parcel) is Block:
-            request.files = [self.outbox.file]  # type: ignore[list-item]
         return connection
 
     def send(self, request: Request, connection: Connection | None) -> None:

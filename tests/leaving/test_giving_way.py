@@ -33,9 +33,10 @@ def grow():
 def lose_the_turn(one, other, tmp_path, work=grow, meanwhile=lambda: None):
     """The futures of a request to each. That to ``other`` asks for room second."""
     first, second = Gate(tmp_path, "first"), Gate(tmp_path, "second")
-    early = one.wait_ready().submit(lambda: first.hold() or grow())
-    late = other.wait_ready().submit(lambda: second.hold() or work())
-    first.await_arrivals(), second.await_arrivals()
+    early = one.submit(lambda: first.hold() or grow())
+    first.await_arrivals()
+    late = other.submit(lambda: second.hold() or work())
+    second.await_arrivals()
     first.open()
     wait_until(claims)
     meanwhile()
@@ -95,7 +96,7 @@ def test_a_request_that_cannot_fit_or_must_not_run_twice_fails_in_its_own_turn(k
 
     events, load = quietly(), running(110 * MIB, retry=kind == "too large")
     with oakum.Service(load, idle="needed") as one, oakum.Service(load, idle="needed") as other:
-        early, late = lose_the_turn(one, other, tmp_path, work)
+        early, late = lose_the_turn(one.wait_ready(), other.wait_ready(), tmp_path, work)
         assert (early.result(60), isinstance(late.exception(60), oakum.OutOfMemory)) == ("grown", True)
     assert postponed(events) == []
 
@@ -110,7 +111,7 @@ def test_a_reload_meanwhile_lets_both_requests_finish(tmp_path):
         wait_until(lambda: ("sleep", "reload") in kinds(events))
 
     with oakum.Service(load, idle="needed") as one, oakum.Service(load, idle="needed") as other:
-        calls = lose_the_turn(one, other, tmp_path, meanwhile=reload)
+        calls = lose_the_turn(one.wait_ready(), other.wait_ready(), tmp_path, meanwhile=reload)
         assert [each.result(60) for each in calls] == ["grown"] * 2
         reloads[0].result(60)
 
@@ -132,11 +133,7 @@ def test_a_request_runs_again_although_another_worker_is_still_parking_for_an_ea
                 oakum.allocate(200 * MIB)
             wait_until(lambda: ("wake", "request") in kinds(events))
             gate.open(), long.result(60)
-            first, second = Gate(tmp_path, "first"), Gate(tmp_path, "second")
-            early = one.submit(lambda: first.hold() or grow())
-            first.await_arrivals()
-            late = other.submit(lambda: second.hold() or grow())
-            second.await_arrivals(), first.open(), wait_until(claims), second.open()
+            early, late = lose_the_turn(one, other, tmp_path)
             wait_until(lambda: postponed(events))
         finally:
             os.kill(slow, signal.SIGCONT)
